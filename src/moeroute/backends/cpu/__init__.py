@@ -1,0 +1,1 @@
+from moeroute.backends.reference import *  # noqa: F403

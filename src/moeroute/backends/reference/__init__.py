@@ -1,0 +1,27 @@
+"""Plain PyTorch: the specification of the kernels, and the back end for float64 and for other devices."""
+
+import torch
+from torch import Tensor
+
+from moeroute.backends.reference.gate import gate, gate_backward
+from moeroute.backends.reference.permute import permute
+from moeroute.backends.reference.plan import count_slots, link_slots, make_plan, route, sort_slots
+from moeroute.backends.reference.unpermute import unpermute, unpermute_backward
+
+__all__ = [
+    "count_slots",
+    "empty",
+    "gate",
+    "gate_backward",
+    "link_slots",
+    "make_plan",
+    "permute",
+    "route",
+    "sort_slots",
+    "unpermute",
+    "unpermute_backward",
+]
+
+
+def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return like.new_empty(shape, dtype=dtype)
