@@ -1,0 +1,120 @@
+"""Each operator's definition in float64, written for clarity and differentiable by autograd.
+
+Nothing here is shared with a back end, so that the reference back end can be judged too.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from moeroute.gating import Choice, Groups
+from moeroute.plan import Plan
+
+
+def scores(logits: Tensor, scoring: str) -> Tensor:
+    x = logits.double()
+    if scoring == "softmax":
+        return x.softmax(-1)
+    if scoring == "sigmoid":
+        return torch.nn.functional.logsigmoid(x).exp()  # Autograd's slope of sigmoid cancels for large x.
+    tail = x < -20
+    return torch.where(tail, (x.where(tail, 0) / 2).exp(), x.where(~tail, 0).logaddexp(x.new_zeros(())).sqrt())
+
+
+def ranked(keys: Tensor) -> Tensor:
+    """Positions from best to worst. Sorted on the CPU, where all NaNs tie and so do both zeros."""
+    return keys.cpu().argsort(dim=-1, descending=True, stable=True).to(keys.device)
+
+
+def group_ratings(ratings: Tensor, groups: Groups) -> Tensor:
+    return ratings.unflatten(-1, (groups.count, -1)).topk(groups.top).values.sum(-1)
+
+
+def choose(logits: Tensor, k: int, scoring: str, bias: Tensor | None, groups: Groups | None) -> Tensor:
+    ratings = scores(logits, scoring) + (0 if bias is None else bias.double())
+    order = ranked(logits.double() if bias is None else ratings)
+    if groups is not None:
+        size = logits.shape[-1] // groups.count
+        kept = ranked(group_ratings(ratings, groups)).argsort(-1) < groups.keep
+        order = order[kept.gather(-1, order // size)].view(*logits.shape[:-1], groups.keep * size)
+    return order[..., :k]
+
+
+def gate(
+    logits: Tensor,
+    k: int,
+    *,
+    scoring: str = "softmax",
+    renormalize: bool = False,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    groups: Groups | None = None,
+    mask: Tensor | None = None,
+    expert_ids: Tensor | None = None,
+) -> Choice:
+    ids = choose(logits.detach(), k, scoring, bias, groups) if expert_ids is None else expert_ids.long()
+    valid = (ids >= 0) & (ids < logits.shape[-1])
+    if mask is not None:
+        valid = valid & mask[..., None]
+    real = logits.double().where(valid.any(-1, keepdim=True), 0)
+    weights = scores(real, scoring).gather(-1, ids.where(valid, 0)).where(valid, 0)
+    if renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return Choice((weights * scale).where(valid, 0), ids.where(valid, -1).int())
+
+
+def make_plan(
+    expert_ids: Tensor,
+    num_experts: int,
+    *,
+    local_experts: range | None = None,
+    capacity: int | None = None,
+    align: int = 1,
+) -> Plan:
+    """The trimmed plan."""
+    queues: dict[int, list[int]] = {e: [] for e in (range(num_experts) if local_experts is None else local_experts)}
+    for slot, expert in enumerate(expert_ids.flatten().tolist()):
+        if expert in queues and len(queues[expert]) != capacity:
+            queues[expert].append(slot)
+    slot_to_row, offsets = [-1] * expert_ids.numel(), []
+    row_to_slot: list[int] = []
+    for queue in queues.values():
+        for row, slot in enumerate(queue, len(row_to_slot)):
+            slot_to_row[slot] = row
+        row_to_slot += queue + [-1] * (-len(queue) % align)
+        offsets.append(len(row_to_slot))
+    fields = (slot_to_row, row_to_slot, [len(queue) for queue in queues.values()], offsets)
+    first, *rest = (expert_ids.new_tensor(field, dtype=torch.int32) for field in fields)
+    return Plan(first.view(expert_ids.shape), *rest)
+
+
+def permute(tokens: Tensor, row_to_slot: Tensor, k: int) -> Tensor:
+    padded = torch.cat([tokens, tokens.new_zeros(1, tokens.shape[1])])
+    return padded[row_to_slot.long().div(k, rounding_mode="floor")]
+
+
+def unpermute(rows: Tensor, index: Tensor, weights: Tensor | None, bounds: Sequence[int] | None = None) -> Tensor:
+    """`index` [T, k] names row i - start for start <= i < end; by default `bounds` takes in all the rows."""
+    start, end = (0, rows.shape[0]) if bounds is None else bounds
+    named = (index.long() >= start) & (index.long() < end)
+    factors = (named.double() if weights is None else weights.double().where(named, 0))[..., None]
+    terms = factors.new_zeros(*index.shape, rows.shape[1])
+    # Widening first makes autograd sum a repeated row's gradient in float64, but copies all the rows.
+    terms[named] = (rows.double() if rows.requires_grad else rows)[index.long()[named] - start].double()
+    # A finite row of weight 0 stays, so that the weight has its derivative.
+    return (terms.where((factors != 0) | terms.isfinite(), 0) * factors).sum(1)
+
+
+def apply_experts(
+    tokens: Tensor, expert_ids: Tensor, weights: Tensor, gate_up_proj: Tensor, down_proj: Tensor
+) -> Tensor:
+    """With the SiLU activation."""
+    total = tokens.new_zeros(tokens.shape, dtype=torch.float64)
+    for expert in expert_ids.unique().tolist():
+        if 0 <= expert < gate_up_proj.shape[0]:
+            token, choice = (expert_ids == expert).nonzero(as_tuple=True)
+            gates, values = (tokens[token].double() @ gate_up_proj[expert].double().T).chunk(2, -1)
+            rows = (gates * gates.sigmoid() * values) @ down_proj[expert].double().T
+            total = total.index_add(0, token, rows * weights[token, choice, None].double())
+    return total

@@ -1,0 +1,62 @@
+"""Load balancing, on every back end."""
+
+from math import log, nan
+
+import pytest
+import torch
+
+from moeroute import expert_load, gate, load_balancing_loss, update_selection_bias, z_loss
+from moeroute.backends.protocol import SCORINGS
+from moeroute.verify import formulas
+from moeroute.verify.accuracy import judge, judge_by_row
+from support import assert_near, each_dtype
+
+pytestmark = pytest.mark.usefixtures("guarded")
+
+
+def test_load_counts_only_real_experts(inputs):
+    load = expert_load(inputs.tensor([[[0, 3], [3, 3]], [[-1, 4], [2**32 + 1, 0]]]), 4)
+    assert load.tolist() == [2, 0, 0, 3] and load.dtype == torch.int32
+
+
+def test_the_loss_is_one_when_balanced_and_the_number_of_experts_when_collapsed(inputs):
+    assert_near(load_balancing_loss(inputs.normal(4, 4), inputs.tensor([[0], [1], [2], [3]])), 1)
+    assert_near(load_balancing_loss(inputs.tensor([[50.0, 0, 0, 0]] * 3), inputs.tensor([[0]] * 3)), 4)
+
+
+def test_z_loss_of_equal_logits(inputs):
+    assert_near(z_loss(inputs.tensor([[0.0] * 4] * 2)), log(4) ** 2)
+
+
+@each_dtype
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_losses_and_their_gradients_leave_out_padding(inputs, dtype, scoring):
+    mask = inputs.flags(2, 9, share=0.6)
+    logits = inputs.normal(2, 9, 13, dtype=dtype).masked_fill(~mask[..., None], nan).requires_grad_()
+    _, ids = gate(logits, 2, mask=mask)
+    real = logits.double()[mask]
+    scores = formulas.scores(real, scoring)
+    share = ids[mask].flatten().bincount(minlength=13).double() / ids[mask].numel()
+    balance = 13 * (share * (scores / scores.sum(-1, keepdim=True)).mean(0)).sum()
+    for actual, exact in (
+        (load_balancing_loss(logits, ids, scoring=scoring), balance),
+        (z_loss(logits, mask), real.exp().sum(-1).log().square().mean()),
+    ):
+        assert actual.dtype == torch.float32 and judge(actual, exact).passed
+        (found,), (wanted,) = (torch.autograd.grad(loss, logits, retain_graph=True) for loss in (actual, exact))
+        assert judge_by_row(found, wanted.double()).passed and not found[~mask].any()
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_no_real_token_gives_zero_loss_that_stays_in_autograd(inputs, count):
+    logits, mask = inputs.normal(count, 5).requires_grad_(), inputs.flags(count, share=0)
+    loss = load_balancing_loss(logits, gate(logits, 2, mask=mask).expert_ids) + z_loss(logits, mask)
+    loss.backward()
+    assert loss == 0 and not logits.grad.any()
+
+
+@pytest.mark.parametrize("base", [0, 2**30])
+def test_the_bias_moves_towards_the_mean_load(inputs, base):
+    bias = torch.nn.Parameter(inputs.tensor([1.0, 1, 1]))
+    update_selection_bias(bias, inputs.tensor([base, base + 1, base + 2], torch.int32), 0.25)
+    assert bias.tolist() == [1.25, 1, 0.75]
