@@ -1,1 +1,24 @@
-from moeroute.backends.reference import *  # noqa: F403
+"""Numba kernels with explicit vectors, on PyTorch's thread pool.
+
+The modules here choose and launch; `kernels` holds the kernels and `jit` what they are written with.
+"""
+
+from moeroute.backends.cpu.allocation import empty
+from moeroute.backends.cpu.gate import gate, gate_backward
+from moeroute.backends.cpu.permute import permute
+from moeroute.backends.cpu.plan import count_slots, link_slots, make_plan, route, sort_slots
+from moeroute.backends.cpu.unpermute import unpermute, unpermute_backward
+
+__all__ = [
+    "count_slots",
+    "empty",
+    "gate",
+    "gate_backward",
+    "link_slots",
+    "make_plan",
+    "permute",
+    "route",
+    "sort_slots",
+    "unpermute",
+    "unpermute_backward",
+]

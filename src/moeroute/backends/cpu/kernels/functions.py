@@ -1,0 +1,142 @@
+"""Elementary functions on float32 vectors, good to about an ulp, and what a softmax needs of a whole row."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from moeroute.backends.cpu.jit.floats import load_floats
+from moeroute.backends.cpu.jit.memory import first_lanes
+from moeroute.backends.cpu.jit.tracing import inlined, traced
+from moeroute.backends.cpu.jit.values import (
+    F32,
+    F64,
+    I32,
+    Kind,
+    Value,
+    across,
+    fma,
+    full,
+    intrinsic,
+    maximum,
+    pairwise,
+    where,
+)
+from moeroute.backends.protocol import SOFTPLUS_TAIL
+
+_LN2_HIGH = 0.693359375  # Few enough bits that its multiples are exact.
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_EXP_SERIES = (
+    1.0,
+    1.0,
+    0.499999934,
+    0.166665206,
+    0.0416683881,
+    0.00836871702,
+    0.00138145985,
+)  # Minimax on |r| <= ln(2) / 2.
+_HEADROOM = 64  # The power of two is built this much too large, so that only the last product can underflow.
+_SMALLEST_NORMAL_LOG = -87.0
+
+
+def polynomial(coefficients: Sequence[float], x: Value) -> Value:
+    result = full(x.kind, x.lanes, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def exp(x: Value, floor: float = -110.0) -> Value:
+    """e^max(x, floor), for x <= 0 or NaN. The default floor gives exactly 0."""
+    x = maximum(floor, x)
+    rounder = 1.5 * 2**23 + 127 + _HEADROOM  # Adding this leaves a biased exponent in the low bits.
+    shifted = fma(x, math.log2(math.e), rounder)
+    whole = shifted - rounder
+    rest = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x))
+    return polynomial([c * 2.0**-_HEADROOM for c in _EXP_SERIES], rest) * (shifted.view(I32) << 23).view(F32)
+
+
+def sigmoid(x: Value) -> Value:
+    small = exp(-abs(x))
+    return where(x < 0, small, 1.0) / (small + 1.0)
+
+
+def sqrt_softplus(x: Value) -> Value:
+    in_tail = x < SOFTPLUS_TAIL
+    small = exp(where(in_tail, x * 0.5, -abs(x)))
+    ratio = small / (small + 2.0)  # log(1 + small) = 2 * atanh(ratio)
+    softplus = fma(ratio, polynomial([2 / n for n in range(1, 17, 2)], ratio * ratio), maximum(0.0, x))
+    return where(in_tail, small, intrinsic("llvm.sqrt", softplus))
+
+
+@traced
+def score(scoring: str, x: Value, peak: Any) -> Value:
+    """An expert's score. For softmax that is e^(x - peak), still to be divided by the row's mass."""
+    if scoring != "softmax":
+        return sigmoid(x) if scoring == "sigmoid" else sqrt_softplus(x)
+    # Far below the peak, what the subtraction rounds away would be the largest error.
+    gap = x - peak
+    rebuilt = gap + peak
+    lost = (x - rebuilt) - (peak + (gap - rebuilt))
+    result = exp(gap)
+    return where(gap > -110.0, fma(result, lost, result), result)
+
+
+@traced
+def slope(scoring: str, x: Value, score: Value) -> Value:
+    """d score / d x. For softmax, with the mass held fixed."""
+    if scoring == "softmax":
+        return score
+    if scoring == "sigmoid":
+        return score * sigmoid(-x)
+    return where(x < SOFTPLUS_TAIL, score * 0.5, sigmoid(x) / (score * 2.0))
+
+
+@traced
+def total(vector: Value) -> Value:
+    return across(operator.add, vector)
+
+
+@traced
+def _larger(kind: Kind, peaks: Value, address: Value, count: Any = None) -> Value:
+    x = load_floats(kind, 16, address, count)
+    return maximum(x if count is None else where(first_lanes(16, count), x, peaks), peaks)
+
+
+@traced
+def _largest(peaks: Value) -> Value:
+    return across(maximum, peaks)
+
+
+@inlined
+def row_peak(kind: Kind, size: int, row: int, experts: int) -> float:
+    """The largest logit that is not NaN."""
+    peaks = full(F32, 16, -math.inf)
+    whole = experts & -16
+    for expert in range(0, whole, 16):
+        peaks = _larger(kind, peaks, row + expert * size)
+    if whole < experts:
+        peaks = _larger(kind, peaks, row + whole * size, experts - whole)
+    return _largest(peaks)
+
+
+@traced
+def _mass_of(kind: Kind, vectors: int, address: Value, peak: Value, count: Any = None) -> Value:
+    logits = [load_floats(kind, 16, address + 16 * kind.size * i, count) for i in range(vectors)]
+    terms = pairwise(operator.add, [exp(x - peak, _SMALLEST_NORMAL_LOG) for x in logits])
+    terms = (terms if count is None else where(first_lanes(16, count), terms, 0.0)).to(F64)
+    return terms[:8] + terms[8:]
+
+
+@inlined
+def row_mass(kind: Kind, size: int, row: int, experts: int, peak: float, vectors: int) -> float:
+    """The sum of e^(x - peak). Only `vectors` terms at a time add up in float32, where small ones get lost."""
+    mass = full(F64, 8, 0)
+    expert = 0
+    while expert + 16 * vectors <= experts:
+        mass += _mass_of(kind, vectors, row + expert * size, peak)
+        expert += 16 * vectors
+    while expert < experts:
+        mass += _mass_of(kind, 1, row + expert * size, peak, min(16, experts - expert))
+        expert += 16
+    return total(mass)

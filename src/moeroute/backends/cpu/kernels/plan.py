@@ -1,0 +1,79 @@
+"""A stable counting sort of slots by expert.
+
+Each part of the slots has a row of `tallies`. COUNT fills it, SCAN turns it into the place within each expert's run at
+which that part starts, and PLACE deals out the rows, up to the ends that SCAN left in one more row.
+One part does all three in one launch.
+"""
+
+from collections.abc import Callable
+
+from moeroute.backends.cpu.jit.memory import fill_bytes, read, read_index, scratch, write
+from moeroute.backends.cpu.jit.tracing import traced
+from moeroute.backends.cpu.jit.values import I32, Value, intrinsic
+from moeroute.backends.cpu.limits import COUNT, PLACE, SCAN
+
+
+@traced
+def _bucket(expert: Value, experts: Value) -> Value:
+    """One more bucket takes every id that is out of range, which spares an unpredictable branch."""
+    return intrinsic("llvm.umin", expert, experts)
+
+
+def build() -> Callable[..., None]:
+    def plan(
+        begin: int,
+        end: int,
+        phases: int,
+        parts: int,
+        workspace: int,
+        tallies_size: int,
+        ids: int,
+        itemsize: int,
+        slots: int,
+        first_expert: int,
+        experts: int,
+        capacity: int,
+        align: int,
+        slot_to_row: int,
+        row_to_slot: int,
+        rows: int,
+        counts: int,
+        offsets: int,
+    ) -> None:
+        table = scratch(workspace, 0)
+        if phases & COUNT:
+            for part in range(begin, end):
+                tallies = table + part * tallies_size
+                fill_bytes(tallies, 4 * (experts + 1), 0)
+                for slot in range(part * slots // parts, (part + 1) * slots // parts):
+                    expert = _bucket(read_index(ids, itemsize, slot) - first_expert, experts)
+                    write(I32, tallies, expert, read(I32, tallies, expert) + 1)
+        if phases & SCAN:
+            row = 0
+            for expert in range(experts):
+                kept = 0
+                for part in range(parts):
+                    tally = read(I32, table + part * tallies_size, expert)
+                    write(I32, table + part * tallies_size, expert, row + kept)
+                    kept = min(kept + tally, capacity)
+                write(I32, counts, expert, kept)
+                write(I32, table + parts * tallies_size, expert, row + kept)
+                row += kept if align == 1 else (kept + align - 1) // align * align
+                write(I32, offsets, expert, row)
+            write(I32, table + parts * tallies_size, experts, 0)  # The bucket of skipped slots has no room.
+            fill_bytes(row_to_slot, 4 * rows, 0xFF)
+        if phases & PLACE:
+            ends = table + parts * tallies_size
+            for part in range(begin, end):
+                cursors = table + part * tallies_size
+                for slot in range(part * slots // parts, (part + 1) * slots // parts):
+                    expert = _bucket(read_index(ids, itemsize, slot) - first_expert, experts)
+                    row = read(I32, cursors, expert)
+                    if row < read(I32, ends, expert):
+                        write(I32, cursors, expert, row + 1)
+                        write(I32, row_to_slot, row, slot)
+                    else:
+                        row = -1
+                    write(I32, slot_to_row, slot, row)
+
+    return plan

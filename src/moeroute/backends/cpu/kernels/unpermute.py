@@ -1,0 +1,140 @@
+"""The weighted sum of each token's rows.
+
+The slots of a batch of tokens are first turned into a list of terms, (address, weight), without the skipped ones. The
+sum then has no branch, and while it reads one term it prefetches the same columns of a later one: rows are scattered
+and short, so the processor's own prefetcher starts too late.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from moeroute.backends.cpu.jit.floats import KINDS, join_line, load_line, read_float
+from moeroute.backends.cpu.jit.memory import fence, prefetch, read, read_index, scratch, stack, store, stream, write
+from moeroute.backends.cpu.jit.target import NATIVE_LANES
+from moeroute.backends.cpu.jit.tracing import inlined, traced
+from moeroute.backends.cpu.jit.values import F32, I32, I64, Value, branch, fma, full
+from moeroute.backends.cpu.limits import LINE, TERM_BYTES, TERMS_AHEAD, TERMS_PER_BATCH
+
+
+@traced
+def _add_term(terms: Value, count: Value, address: Value, weight: Any, wanted: Any) -> Value:
+    write(I64, terms + count * TERM_BYTES, 0, address)
+    write(F32, terms + count * TERM_BYTES + 8, 0, weight)
+    return count + full(I64, 0, wanted)
+
+
+def build(dtype: str) -> Callable[..., None]:
+    kind = KINDS[dtype]
+    size = kind.size
+    per_line = 4 // size
+    lines = max(1, NATIVE_LANES // 2 // per_line)  # As many as keep the sums in eight registers.
+    block = lines * LINE
+
+    @traced
+    def zeros(lines: int) -> list[Value]:
+        return [full(F32, 16, 0)] * (lines * per_line)
+
+    @traced
+    def accumulate(sums: Sequence[Value], term: Value, later: Value, offset: Value, count: Any = None) -> list[Value]:
+        address, weight = read(I64, term, 0) + offset, read(F32, term + 8, 0)
+        upcoming, values = read(I64, later, 0) + offset, []
+        for line in range(0, len(sums) // per_line * LINE, LINE):
+            prefetch(upcoming + line, 2)
+            values += load_line(kind, address + line, count)
+        return [fma(value, weight, partial) for value, partial in zip(values, sums, strict=True)]
+
+    @traced
+    def finish(address: Value, sums: Sequence[Value], streaming: Any, count: Any = None) -> None:
+        joined = [join_line(kind, sums[start : start + per_line]) for start in range(0, len(sums), per_line)]
+
+        def write_all(put: Callable[..., None], *count: Any) -> None:
+            for line, value in enumerate(joined):
+                put(address + line * LINE, value, *count)
+
+        branch(streaming, lambda: write_all(stream), lambda: write_all(store, count))
+
+    @inlined
+    def sum_terms(out: int, first: int, last: int, ahead: int, left: int, right: int, streaming: bool) -> None:
+        offset = left
+        while offset + block <= right:
+            sums = zeros(lines)
+            for term in range(first, last, TERM_BYTES):
+                sums = accumulate(sums, term, term + ahead, offset)
+            finish(out + offset, sums, streaming)
+            offset += block
+        while offset < right:
+            rest, count = zeros(1), min(LINE, right - offset) // size
+            for term in range(first, last, TERM_BYTES):
+                rest = accumulate(rest, term, term + ahead, offset, count)
+            finish(out + offset, rest, streaming and count * size == LINE, count)
+            offset += LINE
+
+    def unpermute(
+        begin: int,
+        end: int,
+        parts: int,
+        workspace: int,
+        workspace_size: int,
+        rows: int,
+        stride: int,
+        hidden: int,
+        index: int,
+        itemsize: int,
+        tokens: int,
+        k: int,
+        start: int,
+        stop: int,
+        weights: int,
+        weights_code: int,
+        out: int,
+        streaming: int,
+        skip1: int,
+        skip2: int,
+        bias: int,
+        experts: int,
+        ids: int,
+        ids_itemsize: int,
+    ) -> None:
+        terms, ends = scratch(workspace, begin * workspace_size), stack(TERMS_PER_BATCH, 4)
+        row_size = hidden * size
+        if row_size == 0:
+            return
+        # Work is shared out by the block of columns, so a few wide tokens still keep every thread busy.
+        blocks = (row_size + block - 1) // block
+        first_token, left = divmod(tokens * blocks * begin // parts, blocks)
+        last_token, right = divmod(tokens * blocks * end // parts - 1, blocks)
+        ahead = min(TERMS_AHEAD, max(k, 4096 // row_size))
+        token = first_token
+        while token <= last_token:
+            batch, count = token, 0
+            while token <= last_token and count < TERMS_PER_BATCH and token - batch < TERMS_PER_BATCH:
+                for slot in range(token * k, (token + 1) * k):
+                    position = read_index(index, itemsize, slot)
+                    weight = read_float(weights_code, weights, slot) if weights else full(F32, 0, 1)
+                    wanted = (start <= position) & (position < stop) & (weight != 0)
+                    count = _add_term(terms, count, rows + (position - start) * stride * size, weight, wanted)
+                    if bias:
+                        expert = read_index(ids, ids_itemsize, slot)
+                        wanted = (expert >= 0) & (expert < experts) & (weight != 0)
+                        count = _add_term(terms, count, bias + expert * row_size, weight, wanted)
+                if skip1:
+                    count = _add_term(terms, count, skip1 + token * row_size, 1, 1)
+                if skip2:
+                    count = _add_term(terms, count, skip2 + token * row_size, 1, 1)
+                write(I32, ends, token - batch, count)
+                token += 1
+            for spare in range(count, count + ahead):
+                _add_term(terms, spare, read(I64, terms + max(0, count - 1) * TERM_BYTES, 0), 0, 0)
+
+            first = terms
+            for current in range(batch, token):
+                last, row = terms + read(I32, ends, current - batch) * TERM_BYTES, out + current * row_size
+                from_column = left * block if current == first_token else 0
+                to_column = min(row_size, (right + 1) * block) if current == last_token else row_size
+                aligned = streaming != 0 and row & (LINE - 1) == 0
+                sum_terms(row, first, last, ahead * TERM_BYTES, from_column, to_column, aligned)
+                first = last
+        if streaming:
+            fence()
+
+    return unpermute

@@ -1,0 +1,70 @@
+"""Launching the kernels of the weighted sum and of its gradients."""
+
+from torch import Tensor
+
+from moeroute.backends.cpu.launch import BYTES_PER_THREAD, FLOAT_CODES, STREAMING_BYTES, kernel, parts, workspace
+from moeroute.backends.cpu.limits import TERM_BYTES, TERMS_AHEAD, TERMS_PER_BATCH
+from moeroute.backends.layout import dense_index, dense_rows
+from moeroute.backends.protocol import Addends, Window
+
+_NO_ADDENDS = (None, None, None, 0, None, 0)
+
+
+def unpermute(
+    window: Window,
+    rows: Tensor,
+    index: Tensor,
+    weights: Tensor | None,
+    out: Tensor,
+    addends: Addends | None = None,
+    launch: bool = True,
+) -> None:
+    index = dense_index(index)
+    tokens, k = index.shape
+    size = out.nbytes
+    threads = parts(size * (k + 1), BYTES_PER_THREAD)
+    terms = (TERMS_PER_BATCH + TERMS_AHEAD + 2 * k + 2) * TERM_BYTES
+    kernel("unpermute", rows.dtype)(
+        *(threads if launch else 0, 1, threads, workspace(threads, terms), terms, *dense_rows(rows), out.shape[1]),
+        *(index, index.itemsize, tokens, k, *window, *_with_code(weights), out, size >= STREAMING_BYTES),
+        *(_NO_ADDENDS if addends is None else _addend_arguments(addends)),
+    )
+
+
+def unpermute_backward(
+    window: Window,
+    grad_out: Tensor,
+    rows: Tensor | None,
+    index: Tensor,
+    weights: Tensor | None,
+    row_to_slot: Tensor | None,
+    next_slot: Tensor | None,
+    grad_rows: Tensor | None,
+    grad_weights: Tensor | None,
+) -> None:
+    index = dense_index(index)
+    tokens, k = index.shape
+    row_count, size = (0, 0) if grad_rows is None else (grad_rows.shape[0], grad_rows.nbytes)
+    threads = parts(size + grad_out.nbytes * k, BYTES_PER_THREAD)
+    kernel("unpermute_backward", grad_out.dtype)(
+        *(threads, 1, threads, *dense_rows(grad_out), *((None, 0) if rows is None else dense_rows(rows))),
+        *(grad_out.shape[1], index, index.itemsize, tokens * k, k, *window, *_with_code(weights)),
+        *(_contiguous(row_to_slot), next_slot, grad_rows, row_count, *_with_code(grad_weights)),
+        size >= STREAMING_BYTES,
+    )
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _with_code(weights: Tensor | None) -> tuple[Tensor | None, int]:
+    return (None, 0) if weights is None else (weights.contiguous(), FLOAT_CODES[weights.dtype])
+
+
+def _addend_arguments(addends: Addends) -> tuple[Tensor | int | None, ...]:
+    skips = _contiguous(addends.skip1), _contiguous(addends.skip2)
+    if addends.bias is None or addends.ids is None:
+        return *skips, *_NO_ADDENDS[2:]
+    ids = dense_index(addends.ids)
+    return *skips, addends.bias.contiguous(), addends.bias.shape[0], ids, ids.itemsize
