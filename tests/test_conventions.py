@@ -82,7 +82,7 @@ def test_opcheck(inputs, step):
 def test_one_graph_serves_every_batch_size(inputs, step):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(step, fullgraph=True, backend=counter)
-    for count in (5, 2, 23, 40):
+    for count in (5, 3, 23, 40):
         tensors = batch(inputs, count)
         for tensor in tensors:
             torch._dynamo.mark_dynamic(tensor, 0)

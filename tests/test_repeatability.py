@@ -5,7 +5,8 @@ import torch
 
 import moeroute
 from moeroute import Groups
-from support import assert_same_bits, each_dtype
+from moeroute.backends.protocol import SCORINGS
+from support import Inputs, assert_same_bits, each_dtype
 
 ROUTERS = {
     "softmax": {"k": 8, "renormalize": True},
@@ -44,10 +45,22 @@ def test_thread_count_changes_no_bit(inputs, interpreted, set_threads, dtype, co
         set_threads(threads)
         weights, ids, mixed, plan = forward(logits, tokens, ROUTERS["softmax"])
         result = moeroute.moe_token_unpermute_with_ep(mixed, repeated, weights, 8, (0, count))
-        losses = moeroute.load_balancing_loss(logits, ids), moeroute.z_loss(logits)
-        gradients = torch.autograd.grad((result, *losses), (logits, tokens), (tokens.detach(), None, None))
-        return weights, ids, plan, result, losses, gradients
+        return weights, ids, plan, result, torch.autograd.grad(result, (logits, tokens), tokens.detach())
 
     first = step(1)
     for threads in (2,) if interpreted else (2, 5):
         assert_same_bits(step(threads), first)
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_thread_count_changes_no_bit_of_the_losses(set_threads, scoring):
+    inputs = Inputs("cpu")
+    logits, ids = inputs.normal(1500, 100).requires_grad_(), inputs.integers(0, 100, 1500, 8)
+
+    def losses(threads):
+        set_threads(threads)
+        both = moeroute.load_balancing_loss(logits, ids, scoring=scoring), moeroute.z_loss(logits)
+        return both, torch.autograd.grad(both, logits)
+
+    for threads in (2, 5):
+        assert_same_bits(losses(threads), losses(1))

@@ -93,7 +93,8 @@ def judge_gate(choice: Sequence[Tensor], logits: Tensor, k: int, **options: Any)
     differs = (ids != exact.expert_ids).any(-1)
     bias, groups = options.get("bias"), options.get("groups")
     if differs.any() and options.get("expert_ids") is None and (bias is not None or groups is not None):
-        exact = formulas.gate(logits, k, **options | {"expert_ids": ids})
+        options["expert_ids"] = ids
+        exact = formulas.gate(logits, k, **options)
         chosen = exact.expert_ids[differs]  # With -1 for a masked token's id, or one out of range.
         differs = ~_is_near_tie(chosen.long(), logits[differs], options.get("scoring", "softmax"), bias, groups)
     return judge(weights, exact.weights)._replace(mismatches=int(differs.sum()))
