@@ -1,0 +1,102 @@
+"""The CPU's tables, each row against its goal. All of them take about ten minutes on two cores.
+
+python benchmarks/cpu.py [ROW]...
+"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from torch import bfloat16, float16, float32
+
+from cpu_peers import INSTALLED, PEERS
+from moeroute.bench import COPY, MODELS, Case, Goal, Model, Row, publish, pytorch_peers, run
+
+MOST_ROW_BYTES = 2**30
+BEYOND_THE_CACHES = 2**27
+
+EVERY_MODEL = list(MODELS.values())
+SOFTMAX_MODELS = [model for model in EVERY_MODEL if model.groups is None]
+MIXTRAL, GRANITE, QWEN15, QWEN3, DEEPSEEK = map(MODELS.get, ("mixtral", "granite", "qwen1.5", "qwen3", "deepseek-v3"))
+ODD = Model.unnamed(77, 4, 1001, renormalize=False)
+CANN_EXAMPLES = [
+    Case("cann_gate", Model.unnamed(64, 8), 1024, float16),
+    Case("cann_gate_finished", Model.unnamed(64, 8), 1024, float16),
+    Case("cann_gate_3d", Model.unnamed(64, 4), 4096, float32),
+]
+LARGE_K = [Model.unnamed(*sizes, renormalize=False) for sizes in [(64, 17), (256, 32), (999, 100), (2048, 1024)]]
+
+
+def grid(work, models, tokens, dtypes=(bfloat16,), **options):
+    cases = [Case(work, model, count, dtype, **options) for dtype in dtypes for model in models for count in tokens]
+    return [case for case in cases if "gate" in work or case.row_bytes <= MOST_ROW_BYTES]
+
+
+def mostly_bfloat16(work, models, tokens, **options):
+    """Every model in bfloat16, and one in the other types: each type costs the compiled peers new graphs."""
+    return grid(work, models, tokens, **options) + grid(work, [QWEN3], tokens, [float16, float32], **options)
+
+
+def beyond_the_caches(work):
+    cases = mostly_bfloat16(work, EVERY_MODEL, [4096]) + grid(work, [GRANITE], [32768])
+    return [case for case in cases if case.row_bytes >= BEYOND_THE_CACHES]
+
+
+ALL_SIZES = [1, 8, 64, 512, 4096]
+LARGE = [512, 4096, 32768]
+FEW_ROWS = [1, 8, 32]
+TRANSFORMERS, ZENTORCH = Goal(against="transformers"), Goal(against="zentorch")
+ROWS = {
+    "gate": Row(
+        "Gate, T >= 512", mostly_bfloat16("gate", [*SOFTMAX_MODELS, ODD], LARGE) + CANN_EXAMPLES, [Goal(20, 6)]
+    ),
+    "large-k": Row("Gate, k > 16", grid("gate", LARGE_K, [64, 2048], [bfloat16, float32]), [Goal(4, 2)]),
+    "small-gate": Row("Gate, T <= 16", mostly_bfloat16("gate", SOFTMAX_MODELS, [1, 8, 16]), [Goal(1.5, 1)]),
+    "grouped": Row("Grouped gate, T >= 512", grid("gate", [DEEPSEEK], LARGE, [bfloat16, float32]), [Goal(20, 6)]),
+    "permute": Row("Plan + permute", mostly_bfloat16("permute", [*EVERY_MODEL, ODD], ALL_SIZES), [Goal(2, 0.95)]),
+    "unpermute": Row(
+        "Unpermute",
+        mostly_bfloat16("unpermute", [*EVERY_MODEL, ODD], ALL_SIZES)
+        + grid("unpermute_eighth", [GRANITE, QWEN3, DEEPSEEK], ALL_SIZES),
+        [Goal(2, 0.95)],
+    ),
+    "permute-out": Row("Permute into out", beyond_the_caches("permute_out"), [Goal(worst=0.85, against=COPY)]),
+    "unpermute-out": Row("Unpermute into out", beyond_the_caches("unpermute_out"), [Goal(worst=0.85, against=COPY)]),
+    "path": Row("Gate to unpermute", grid("path", [GRANITE, QWEN3], ALL_SIZES)),
+    "training": Row(
+        "Forward + backward",
+        grid("path", [MIXTRAL, GRANITE, QWEN3], [64, 512, 4096], backward=True)
+        + grid("path", [DEEPSEEK], [64, 512], backward=True)
+        + grid("path", [QWEN3], [64, 512], [float32], backward=True),
+        [Goal(3, 1.5)],
+    ),
+    "decode": Row(
+        "Experts, T <= 32",
+        grid("experts", [GRANITE, QWEN15, QWEN3], FEW_ROWS),
+        [Goal(2.5, against="transformers"), Goal(1, against="zentorch"), Goal()],
+    ),
+    "prefill": Row(
+        "Experts, T >= 64",
+        grid("experts", [QWEN3, QWEN15], [64, 512]) + grid("experts", [GRANITE], [64, 512, 4096]),
+        [Goal(2, 1.2, "transformers"), ZENTORCH, Goal()],
+    ),
+    "float32-experts": Row("Experts, float32", grid("experts", [GRANITE], [*FEW_ROWS, 512], [float32]), [TRANSFORMERS]),
+    "float16-experts": Row("Experts, float16", grid("experts", [GRANITE], [*FEW_ROWS, 128], [float16]), [TRANSFORMERS]),
+}
+
+
+def main(
+    rows: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(ROWS)}. All by default.")] = None,
+    peers: Annotated[Literal["all", "eager"], typer.Option(help="Eager leaves out torch.compile.")] = "all",
+    seconds: Annotated[float, typer.Option(min=0, help="Least time for each case.")] = 0.4,
+    output: Annotated[Path, typer.Option(help="Gets .json, .md and .png.")] = Path("benchmarks/results/cpu"),
+):
+    if unknown := set(rows or ()) - set(ROWS):
+        raise typer.BadParameter(f"no row is called {', '.join(unknown)}; there are {', '.join(ROWS)}")
+    report = run([ROWS[name] for name in rows or ROWS], pytorch_peers(peers == "all") + INSTALLED, "cpu", seconds)
+    report.machine.update({peer.name: "not installed" for peer in PEERS if peer not in INSTALLED})
+    publish(report, output)
+
+
+if __name__ == "__main__":
+    typer.run(main)

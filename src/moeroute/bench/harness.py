@@ -1,0 +1,137 @@
+"""Check each contender, then time those that are right."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from torch import Tensor
+
+from moeroute.bench import timing, transforms
+from moeroute.bench.cases import Batch, Case
+from moeroute.bench.results import COPY, OURS, Report, Result, Row, describe_machine
+from moeroute.bench.workloads import WORKLOADS, Call, Peer, Workload, sample
+
+_PEER_TOLERANCE = 0.05  # Peers may round every step to bfloat16.
+_GPU_BATCH_BYTES = 2**29
+_GRAPHS_PER_FUNCTION = 64
+
+
+class CheckError(RuntimeError):
+    """moeroute's result was wrong, so it was not timed."""
+
+
+def run(rows: Sequence[Row], peers: Sequence[Peer], device: torch.device | str, seconds: float = 0.5) -> Report:
+    """Measure every case of `rows`, with a progress bar."""
+    device = torch.device(device)
+    columns = BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    measured = []
+    # Redrawing from a thread would disturb the timings.
+    with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
+        task = progress.add_task("", total=sum(len(row.cases) for row in rows))
+        for row in rows:
+            results = []
+            for case in row.cases:
+                progress.update(task, description=str(case), refresh=True)
+                results += measure(case, peers, device, seconds)
+                progress.advance(task)
+            measured.append((row, results))
+    return Report(describe_machine(device), measured)
+
+
+def measure(
+    case: Case,
+    peers: Sequence[Peer],
+    device: torch.device,
+    seconds: float,
+    workloads: Mapping[str, Workload] = WORKLOADS,
+) -> list[Result]:
+    """The result for plain calls and, on CUDA, a second for graph replay. Each is timed for at least `seconds`."""
+    workload = workloads[case.work]
+    batches = _batches(case, workload, device)
+    with torch._dynamo.config.patch(recompile_limit=_GRAPHS_PER_FUNCTION):
+        contenders, left_out = _checked_contenders(workload, [p for p in peers if case.work in p.works], batches)
+        moved = None
+        if workload.moved_rows is not None and not case.backward:
+            moved = workload.moved_rows(batches[0]) * case.model.hidden * case.dtype.itemsize
+            contenders[COPY] = [_copy(batch, moved) for batch in batches]
+        modes = {"calls": {name: timing.plain_sampler(calls, device) for name, calls in contenders.items()}}
+        if device.type == "cuda":
+            graphs = {name: timing.graph_sampler(calls, device) for name, calls in contenders.items()}
+            if graphs[OURS] is not None:
+                modes["graph"] = {name: sampler for name, sampler in graphs.items() if sampler is not None}
+        return [
+            Result(
+                case,
+                mode,
+                torch.get_num_threads(),
+                timing.medians(samplers, seconds),
+                moved,
+                left_out | {name: "cannot be captured in a graph" for name in contenders if name not in samplers},
+            )
+            for mode, samplers in modes.items()
+        ]
+
+
+def _batches(case: Case, workload: Workload, device: torch.device) -> list[Batch]:
+    """On a CPU the batches share activations, which a model would just have written. On a GPU each has its own."""
+    most = workload.calls_per_pass
+    if device.type == "cuda":
+        count = _GPU_BATCH_BYTES // (case.row_bytes + case.tokens * case.model.experts * case.dtype.itemsize)
+        return [Batch(case, device, seed, {}) for seed in range(max(2, min(most, count)))]
+    activations: dict[Any, Tensor] = {}
+    return [Batch(case, device, seed, activations) for seed in range(max(2, min(most, most**2 // (4 * case.tokens))))]
+
+
+def _checked_contenders(
+    workload: Workload, peers: Sequence[Peer], batches: Sequence[Batch]
+) -> tuple[dict[str, list[Call]], dict[str, str]]:
+    """moeroute must meet the accuracy standard, and each peer must then agree with it, gradients included."""
+    batch, case = batches[0], batches[0].case
+    verdict = workload.judge(batch, workload.prepare(batch)())
+    if not verdict.passed:
+        raise CheckError(f"{case} misses the accuracy standard: {verdict}")
+    contenders = {OURS: _calls(workload.prepare, case.compiled, batches)}
+    expected = _fingerprint(workload, batch, contenders[OURS][0])
+    left_out, dissenters = {}, []
+    for peer in peers:
+        try:
+            calls = _calls(peer.prepare, peer.compiled, batches)
+            found = _fingerprint(workload, batch, calls[0]) if calls else None
+        except Exception as error:  # Any library may refuse a shape or a type, in any way.
+            left_out[peer.name] = f"{type(error).__name__}: {error}".splitlines()[0]
+            continue
+        if found is None:
+            continue
+        if found.shape == expected.shape and (found - expected).norm() <= _PEER_TOLERANCE * expected.norm():
+            contenders[peer.name] = calls
+        else:
+            dissenters.append(peer.name)
+    if dissenters and len(contenders) == 1 and (case.backward or case.compiled):
+        raise CheckError(f"{case} agrees with none of {', '.join(dissenters)}")
+    return contenders, left_out | dict.fromkeys(dissenters, "gives a different result")
+
+
+def _calls(prepare: Callable[[Batch], Call | None], compiled: bool, batches: Sequence[Batch]) -> list[Call]:
+    calls = []
+    for batch in batches:
+        call = prepare(batch)
+        if call is None:
+            return []
+        call = transforms.compiled(call, batch) if compiled else call
+        calls.append(transforms.with_backward(call, batch) if batch.case.backward else call)
+    return calls
+
+
+def _fingerprint(workload: Workload, batch: Batch, call: Call) -> Tensor:
+    """Some rows of the result and of each gradient. Each is sorted, since a peer may break ties in any way."""
+    result = call()
+    parts = [workload.essence(batch, transforms.first(result)), *(result[1:] if batch.case.backward else ())]
+    return torch.cat([sample(part.reshape(-1, part.shape[-1])).double().sort().values.flatten() for part in parts])
+
+
+def _copy(batch: Batch, moved_bytes: int) -> Call:
+    source, target = (batch.activation(role, moved_bytes // 8 + 1, dtype=torch.float32) for role in ("from", "to"))
+    return partial(target.copy_, source)

@@ -1,0 +1,137 @@
+"""A report as terminal tables, Markdown and JSON."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from moeroute.bench.cases import dtype_name
+from moeroute.bench.results import COPY, OURS, Report, Result, Summary
+
+_SHORT_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_NUMERIC = {"T", "Ours", "Peer", "Ratio", "GB/s", "Copy", "Mean", "Worst", "Cases"}
+
+
+class Sheet(NamedTuple):
+    """A table of text, given as one mapping from heading to cell per line. Empty columns are not shown."""
+
+    title: str
+    lines: Sequence[dict[str, str]]
+
+    @property
+    def headings(self) -> list[str]:
+        return [heading for heading in self.lines[0] if any(line[heading] for line in self.lines)]
+
+    def __rich__(self) -> Table:
+        table = Table(title=Text(self.title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+        table.show_edge, table.collapse_padding = False, True
+        for heading in self.headings:
+            numeric = heading in _NUMERIC
+            table.add_column(heading, justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
+        for line in self.lines:
+            table.add_row(*(Text(line[heading]) for heading in self.headings))
+        return table
+
+    def markdown(self) -> str:
+        rule = ["--:" if heading in _NUMERIC else "---" for heading in self.headings]
+        cells = [[line[heading].replace("|", r"\|") for heading in self.headings] for line in self.lines]
+        return f"## {self.title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in (self.headings, rule, *cells))
+
+
+def duration(seconds: float) -> str:
+    factor, unit = (1e6, "us") if seconds < 0.9995e-3 else (1e3, "ms") if seconds < 0.9995 else (1, "s")
+    return f"{seconds * factor:.3g} {unit}"
+
+
+def times(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}x" if ratio < 10 else f"{ratio:.1f}x"
+
+
+def result_line(result: Result) -> dict[str, str]:
+    rival, share, ours = result.rival(), result.ratio(COPY), result.seconds[OURS]
+    return {
+        "Model": result.case.model.name,
+        "T": str(result.case.tokens),
+        "Type": _SHORT_TYPES[dtype_name(result.case.dtype)],
+        "Ours": duration(ours),
+        "Peer": "" if rival is None else duration(result.seconds[rival]),
+        "Ratio": times(result.ratio()),
+        "GB/s": "" if result.moved_bytes is None else f"{result.moved_bytes / ours / 1e9:.0f}",
+        "Copy": "" if share is None else f"{share:.0%}",
+        "Fastest peer": rival or "",
+    }
+
+
+def titled(title: str, mode: str) -> str:
+    return title if mode == "calls" else f"{title} (graph replay)"
+
+
+def _summary_line(summary: Summary) -> dict[str, str]:
+    goal = summary.goal
+    return {
+        "Work": titled(summary.title, summary.mode),
+        "Against": goal.against or "fastest",
+        "Mean": times(summary.mean),
+        "Worst": times(min(summary.ratios)),
+        "Goal": "" if summary.met is None else " / ".join(f"{x:g}x" if x else "-" for x in (goal.mean, goal.worst)),
+        "Met": {None: "", True: "yes", False: "no"}[summary.met],
+        "Worst case": str(summary.worst_case),
+    }
+
+
+def _sheets(report: Report) -> Iterator[Sheet]:
+    for row, results in report.rows:
+        mixed = len({case.work for case in row.cases}) > 1
+        for mode in dict.fromkeys(result.mode for result in results):
+            lines = [{"Work": r.case.work * mixed} | result_line(r) for r in results if r.mode == mode]
+            yield Sheet(titled(row.title, mode), lines)
+    reasons = {pair: r.case for _, results in report.rows for r in reversed(results) for pair in r.left_out.items()}
+    if reasons:
+        yield Sheet("Peers left out", [{"Name": n, "Reason": why, "As in": str(c)} for (n, why), c in reasons.items()])
+    if summaries := report.summaries():
+        yield Sheet("Speed-up: geometric mean and worst case", [_summary_line(summary) for summary in summaries])
+
+
+def machine_line(machine: dict[str, Any]) -> str:
+    return ", ".join(str(value) if key == "device" else f"{key} {value}" for key, value in machine.items())
+
+
+def show(report: Report) -> None:
+    console = Console()
+    for sheet in _sheets(report):
+        console.print(sheet, "")
+    console.print(Text(machine_line(report.machine), "dim"))
+
+
+def to_markdown(report: Report) -> str:
+    sheets = list(_sheets(report))
+    return "\n".join([machine_line(report.machine) + "\n", *(s.markdown() for s in (sheets[-1], *sheets[:-1]))])
+
+
+def to_json(report: Report) -> str:
+    def record(result: Result) -> dict[str, Any]:
+        case = result.case._asdict() | {"model": result.case.model._asdict(), "dtype": dtype_name(result.case.dtype)}
+        return result._asdict() | {"case": case, "fastest_peer": result.rival(), "ratio": result.ratio()}
+
+    summaries = [
+        {"title": s.title, "mode": s.mode, "goal": s.goal._asdict(), "mean": s.mean, "worst": min(s.ratios)}
+        for s in report.summaries()
+    ]
+    rows = [{"title": row.title, "results": [record(result) for result in results]} for row, results in report.rows]
+    return json.dumps({"machine": report.machine, "summaries": summaries, "rows": rows}, indent=1) + "\n"
+
+
+def publish(report: Report, stem: Path) -> None:
+    """Show the report, and write it beside `stem` as .json, .md and .png."""
+    show(report)
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    Path(f"{stem}.json").write_text(to_json(report))
+    Path(f"{stem}.md").write_text(to_markdown(report))
+    from moeroute.bench.chart import draw  # matplotlib is optional.
+
+    draw(report, Path(f"{stem}.png"))

@@ -1,0 +1,105 @@
+"""Measurements, the goals that they are held to, and the machine that gave them."""
+
+import importlib.metadata
+import os
+import platform
+import statistics
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from moeroute.bench.cases import Case
+
+OURS = "moeroute"
+COPY = "copy"
+"""A plain copy that moves as many bytes as the work. It is timed with the peers, but is not one."""
+
+_PACKAGES = ("moeroute", "torch", "numba", "triton", "transformers", "zentorch")
+_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA")
+
+
+class Result(NamedTuple):
+    case: Case
+    mode: str
+    """"calls", or "graph" for CUDA graph replay."""
+    threads: int
+    seconds: dict[str, float]
+    """The median per call of each contender."""
+    moved_bytes: int | None
+    left_out: dict[str, str]
+    """Peers that were not timed, and why."""
+
+    def rival(self, against: str = "") -> str | None:
+        """The fastest contender whose name starts with `against`; by default the fastest peer."""
+        names = [name for name in self.seconds if name != OURS and name.startswith(against)]
+        return min((n for n in names if n != COPY or against == COPY), key=self.seconds.__getitem__, default=None)
+
+    def ratio(self, against: str = "") -> float | None:
+        """How many times as fast moeroute is."""
+        rival = self.rival(against)
+        return None if rival is None else self.seconds[rival] / self.seconds[OURS]
+
+
+class Goal(NamedTuple):
+    """The least geometric mean and the least single ratio, against the contenders whose names start with `against`."""
+
+    mean: float | None = None
+    worst: float | None = None
+    against: str = ""
+
+
+class Row(NamedTuple):
+    title: str
+    cases: Sequence[Case]
+    goals: Sequence[Goal] = (Goal(),)
+
+
+class Summary(NamedTuple):
+    title: str
+    mode: str
+    goal: Goal
+    ratios: list[float]
+    worst_case: Case
+
+    @property
+    def mean(self) -> float:
+        return statistics.geometric_mean(self.ratios)
+
+    @property
+    def met(self) -> bool | None:
+        if self.goal.mean is None and self.goal.worst is None:
+            return None
+        return self.mean >= (self.goal.mean or 0) and min(self.ratios) >= (self.goal.worst or 0)
+
+
+class Report(NamedTuple):
+    machine: dict[str, Any]
+    rows: list[tuple[Row, list[Result]]]
+
+    def summaries(self) -> list[Summary]:
+        """One per row, mode and goal, where the goal's rival was timed."""
+        found = []
+        for row, results in self.rows:
+            for mode in dict.fromkeys(result.mode for result in results):
+                for goal in row.goals:
+                    rated = [(ratio, r.case) for r in results if r.mode == mode and (ratio := r.ratio(goal.against))]
+                    if rated:
+                        worst = min(rated, key=lambda pair: pair[0])[1]
+                        found.append(Summary(row.title, mode, goal, [ratio for ratio, _ in rated], worst))
+        return found
+
+
+def describe_machine(device: torch.device) -> dict[str, Any]:
+    from llvmlite.binding import get_host_cpu_name
+
+    processor = f"{platform.machine()} {get_host_cpu_name()}"
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
+        "vectors": torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+        "python": platform.python_version(),
+        **{name: importlib.metadata.version(name) for name in _PACKAGES if name in sys.modules},
+        **{name: os.environ[name] for name in _SETTINGS if name in os.environ},
+    }
