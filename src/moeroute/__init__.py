@@ -7,6 +7,8 @@ from moeroute.errors import ArgumentError
 from moeroute.executor import UnpermuteExecutor, prepare_unpermute_with_ep
 from moeroute.experts import apply_experts
 from moeroute.gating import Choice, Groups, gate
+from moeroute.layer import MoE, Routing
+from moeroute.parallel import exclude_experts_from_ddp, shard_experts
 from moeroute.permutation import permute, unpermute
 from moeroute.plan import Plan, make_plan
 from moeroute.routing import Route, route
@@ -15,10 +17,13 @@ __all__ = [
     "ArgumentError",
     "Choice",
     "Groups",
+    "MoE",
     "Plan",
     "Route",
+    "Routing",
     "UnpermuteExecutor",
     "apply_experts",
+    "exclude_experts_from_ddp",
     "expert_load",
     "gate",
     "load_balancing_loss",
@@ -29,6 +34,7 @@ __all__ = [
     "permute",
     "prepare_unpermute_with_ep",
     "route",
+    "shard_experts",
     "unpermute",
     "update_selection_bias",
     "use_backend",
