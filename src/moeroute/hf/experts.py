@@ -1,0 +1,86 @@
+"""The one function that serves the experts of every family."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import activations
+from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
+from transformers.integrations.moe import ExpertsInterface, _default_apply_gate
+
+from moeroute.errors import ArgumentError
+from moeroute.experts import Projection, run_experts
+from moeroute.permutation import permute, unpermute
+from moeroute.plan import make_plan
+
+NAME = "moeroute"
+
+# By exact class: a subclass, or a config's name for one, may compute anything.
+_ACTIVATION_NAMES = {
+    activations.SiLUActivation: "silu",
+    nn.SiLU: "silu",
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
+    nn.ReLU: "relu",
+}
+
+
+def register() -> None:
+    ExpertsInterface.register(NAME, experts_forward)
+    FP8ExpertsInterface.register(NAME, _refuse_fp8)
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Apply a transformers experts module, of any layout, to `hidden_states` [T, H]. The weights are read in place."""
+    up = _projection(module, "gate_up_proj" if module.has_gate else "up_proj")
+    down = _projection(module, "down_proj")
+    tokens, dtype = hidden_states, hidden_states.dtype
+    if dtype != up.weight.dtype and not torch.is_autocast_enabled(tokens.device.type):
+        tokens = tokens.to(up.weight.dtype)
+    if getattr(module, "has_post_expert_norm", False):
+        output = _run_normalised(module, tokens, top_k_index, top_k_weights, up, down)
+    else:
+        output = run_experts(tokens, top_k_index, top_k_weights, up, down, activation_of(module))
+    return output if output.dtype == dtype else output.to(dtype)
+
+
+def _projection(module: Any, name: str) -> Projection:
+    weight = getattr(module, name)
+    bias = getattr(module, name + "_bias") if module.has_bias else None
+    return Projection(weight.mT if module.is_transposed else weight, bias)
+
+
+def activation_of(module: Any) -> str | Callable[[Tensor], Tensor]:
+    """The name of the fused activation that equals the module's gate, or else the gate itself."""
+    if not module.has_gate:
+        return module.act_fn
+    if type(module)._apply_gate is not _default_apply_gate or "_apply_gate" in module.__dict__:
+        return module._apply_gate
+    function = module.act_fn
+    if not module.is_concatenated:
+        return lambda rows: function(rows[..., ::2]) * rows[..., 1::2]
+    if function is functional.silu:
+        return "silu"
+    name = _ACTIVATION_NAMES.get(type(function))
+    if name is None or function._forward_hooks or function._forward_pre_hooks:
+        return module._apply_gate
+    return name
+
+
+def _run_normalised(
+    module: Any, tokens: Tensor, expert_ids: Tensor, weights: Tensor, up: Projection, down: Projection
+) -> Tensor:
+    """The norm may differ by expert, so it needs each slot's row beside its id. Here each row is a token with k = 1."""
+    plan = make_plan(expert_ids, max(up.weight.shape[0], 1))
+    slots = plan.row_to_slot.unsqueeze(1)
+    row_experts = expert_ids.reshape(-1)[slots.clamp(min=0)].where(slots >= 0, -1)
+    ones = torch.ones_like(row_experts, dtype=weights.dtype)
+    rows = run_experts(permute(tokens, plan), row_experts, ones, up, down, activation_of(module))
+    return unpermute(module._apply_post_expert_norm(rows, row_experts.squeeze(1).clamp(min=0)), plan, weights)
+
+
+def _refuse_fp8(module: nn.Module, *args: Any, **kwargs: Any) -> NoReturn:
+    raise ArgumentError("moeroute cannot serve FP8 experts: load the model dequantised, or with another implementation")

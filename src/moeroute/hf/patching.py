@@ -1,0 +1,111 @@
+"""Switching a whole model to moeroute and back."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from moeroute.checks import FLOATING
+from moeroute.errors import ArgumentError, invalid
+from moeroute.hf import routers
+from moeroute.hf.experts import NAME
+from moeroute.hf.tracing import Unrecognised
+
+_LAYOUT_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
+
+
+@dataclass
+class Report:
+    """What `patch` did, by module name."""
+
+    experts: list[str] = field(default_factory=list)
+    """The experts modules that now run on moeroute."""
+    patched: list[str] = field(default_factory=list)
+    """The routers that were replaced."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The routers that keep their own code, and why."""
+
+    def __str__(self) -> str:
+        routers = len(self.patched) + len(self.skipped)
+        lines = [f"moeroute runs {len(self.experts)} experts modules and {len(self.patched)} of {routers} routers."]
+        by_reason = defaultdict(list)
+        for name, reason in self.skipped.items():
+            by_reason[reason].append(name)
+        for reason, (first, *others) in by_reason.items():
+            lines.append(f"Skipped {first}{f' and {len(others)} more' if others else ''}: {reason}.")
+        return "\n".join(lines)
+
+
+def patch(model: nn.Module) -> Report:
+    """Run the experts of a transformers model on moeroute, and each router that computes one of `gate`'s formulas.
+
+    This works in place and copies no weight. If the experts cannot be served it raises, and changes nothing.
+    """
+    report = Report(experts=list(_servable_experts(model)))
+    _select(model, NAME)
+    for block_name in dict.fromkeys(name.rpartition(".")[0] for name in report.experts if name):
+        found = list(_routers_in(model.get_submodule(block_name), block_name))
+        if not found:
+            report.skipped[block_name] = "it has no router module"
+        for name, router in found:
+            routers.restore(router)  # Its settings may have changed since an earlier call.
+            try:
+                routers.fuse(router)
+                report.patched.append(name)
+            except Unrecognised as reason:
+                report.skipped[name] = str(reason)
+    return report
+
+
+def unpatch(model: nn.Module) -> None:
+    """Give the routers their own code back, and the experts transformers' default implementation."""
+    _check_model(model)
+    _select(model, None)
+    for module in model.modules():
+        routers.restore(module)
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module) or not any(isinstance(module, PreTrainedModel) for module in model.modules()):
+        raise invalid("model", "a transformers model, or a module that holds one", type(model).__name__)
+
+
+def _is_experts(module: nn.Module) -> bool:
+    return all(flag in vars(module) for flag in _LAYOUT_FLAGS)
+
+
+def _servable_experts(model: nn.Module) -> Iterator[str]:
+    _check_model(model)
+    refusal = f"moeroute cannot serve this {type(model).__name__}"
+    experts = {name: module for name, module in model.named_modules() if _is_experts(module)}
+    if not experts:
+        others = sorted({kind for module in model.modules() if "Expert" in (kind := type(module).__name__)})
+        if others:
+            raise ArgumentError(f"{refusal}: {', '.join(others)} does not use transformers' experts interface")
+        raise ArgumentError(f"{refusal}: it has no experts that use transformers' experts interface")
+    for name, module in experts.items():
+        for projection in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
+            dtype = getattr(getattr(module, projection, None), "dtype", None)
+            if dtype not in FLOATING.members:
+                raise ArgumentError(f"{refusal}: {name}.{projection} is quantised ({dtype}); load it dequantised")
+        yield name
+
+
+def _select(module: Any, implementation: str | None, default: str = "eager") -> None:
+    """Choose the implementation, or with None the default, on every config that a model or its experts read."""
+    if isinstance(module, PreTrainedModel):
+        default = module.get_correct_experts_implementation(implementation)
+    if isinstance(module, PreTrainedModel) or _is_experts(module):
+        module.config._experts_implementation = implementation or default
+    for child in module.children():
+        _select(child, implementation, default)
+
+
+def _routers_in(block: nn.Module, block_name: str) -> Iterator[tuple[str, nn.Module]]:
+    """Names only nominate a module. Its trace decides."""
+    for name, child in block.named_children():
+        if name in ("gate", "router") or type(child).__name__.endswith("Router"):
+            yield f"{block_name}.{name}".removeprefix("."), child

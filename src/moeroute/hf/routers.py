@@ -1,0 +1,68 @@
+"""Puts `gate` in the place of a router's own forward."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moeroute._logits import router_logits
+from moeroute.gating import gate
+from moeroute.hf.formula import PASSED, Recipe, read_recipe
+
+
+class FusedRouter(nn.Module):
+    """Mixed in ahead of a router's class, which it keeps: transformers finds the auxiliary loss's logits by class."""
+
+    _recipe: Recipe
+    _original_class: type
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        formula, float32_logits, float32_weights, flattens, arguments, settings = self._recipe
+        flat = hidden_states.dim() == 2
+        as_traced = (flat or flattens) and len(args) + len(kwargs) == arguments
+        for name, value in settings:
+            if getattr(self, name) != value:
+                as_traced = False
+        if not as_traced:
+            return super().forward(hidden_states, *args, **kwargs)
+
+        weight, logit_bias, bias_name, k, scoring, renormalize, scale, groups, order = formula
+        tokens = hidden_states if flat else hidden_states.reshape(-1, hidden_states.shape[-1])
+        logits = router_logits(tokens, getattr(self, weight))
+        if logit_bias is not None:
+            logits = logits + getattr(self, logit_bias)
+        if bias_name == PASSED:
+            (bias,) = (*args, *kwargs.values())
+        else:
+            bias = None if bias_name is None else getattr(self, bias_name)
+        dtype = torch.float32 if float32_weights else tokens.dtype
+        weights, ids = gate(
+            logits, k, scoring=scoring, renormalize=renormalize, scale=scale, bias=bias, groups=groups, dtype=dtype
+        )
+        results = (logits if float32_logits else logits.to(tokens.dtype), weights, ids.long())
+        return results[order[0]], results[order[1]], results[order[2]]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _new_fused_router, (self._original_class,), self.__getstate__()  # Pickle cannot name a made class.
+
+
+@functools.cache
+def _fused_class(original: Any) -> Any:
+    return type(original.__name__, (FusedRouter, original), {"_original_class": original})
+
+
+def _new_fused_router(original: type) -> FusedRouter:
+    return object.__new__(_fused_class(original))
+
+
+def fuse(router: Any) -> None:
+    """Raises `Unrecognised`, and changes nothing, unless the router computes one of `gate`'s formulas."""
+    router._recipe = read_recipe(router)
+    router.__class__ = _fused_class(router.__class__)
+
+
+def restore(router: Any) -> None:
+    if isinstance(router, FusedRouter):
+        router.__class__ = router._original_class
+        del router._recipe

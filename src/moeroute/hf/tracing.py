@@ -1,0 +1,153 @@
+"""Runs a router on tensors without data, to write down what it computes as nested tuples, called terms.
+
+    F.linear(x, self.weight).sigmoid()   ->   ("sigmoid", ("mm", TOKENS, ("t", ("state", "weight"))))
+
+A term is an ATen operator's name and its arguments. Copies and casts between floating types leave no mark.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from moeroute.checks import FLOATING
+
+Term = Any
+TOKENS = ("tokens",)
+ARGUMENT = ("argument",)
+_UNKNOWN = ("unknown",)
+_RESHAPES = ("view", "_unsafe_view", "unsqueeze")
+
+
+class Unrecognised(Exception):
+    """The router cannot be shown to compute what `gate` does. The message says why."""
+
+
+def trace(
+    router: nn.Module, shape: Sequence[int], dtype: torch.dtype, training: bool, argument_size: int | None
+) -> list[tuple[Term, torch.dtype]]:
+    """The term and dtype of each result, for tokens of `shape` and perhaps one more argument, a vector."""
+    stand_in = copy.copy(router)
+    containers = {name: value for name, value in vars(router).items() if isinstance(value, list | dict | set)}
+    vars(stand_in).update({name: copy.copy(value) for name, value in containers.items()}, training=training)
+    device = next(router.parameters()).device
+    recorder = _Recorder()
+    with torch.inference_mode(False), torch.enable_grad(), FakeTensorMode():
+
+        def source(term: Term, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+            tensor = torch.empty(shape, dtype=dtype, device="cpu" if device.type == "meta" else device)
+            recorder.terms[tensor] = term
+            recorder.sources.append(tensor)
+            return tensor
+
+        for kind in ("_parameters", "_buffers"):
+            vars(stand_in)[kind] = {
+                name: real if real is None else source(("state", name), real.shape, _as(dtype, real))
+                for name, real in vars(router)[kind].items()
+            }
+        arguments = [source(TOKENS, shape, dtype)]
+        if argument_size is not None:
+            arguments.append(source(ARGUMENT, [argument_size], torch.float32))
+        before = _attributes(stand_in)
+        try:
+            with recorder, torch.autocast(arguments[0].device.type, enabled=False):
+                results = stand_in.forward(*arguments)
+        except Unrecognised:
+            raise
+        except Exception as error:  # The forward is anyone's code.
+            raise Unrecognised(f"it cannot be traced without data ({type(error).__name__})") from error
+    after = _attributes(stand_in)
+    changed = after.keys() != before.keys() or any(after[name] is not value for name, value in before.items())
+    if changed or any(len(vars(stand_in)[name]) != len(original) for name, original in containers.items()):
+        raise Unrecognised("it changes its own state")
+    if type(results) is not tuple or len(results) != 3 or not all(isinstance(result, Tensor) for result in results):
+        raise Unrecognised("it does not return just logits, weights and ids")
+    return [(recorder.term(result), result.dtype) for result in results]
+
+
+def _as(dtype: torch.dtype, real: Tensor) -> torch.dtype:
+    return dtype if real.dtype in FLOATING.members else real.dtype
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return vars(module) | module._parameters | module._buffers
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.terms = WeakIdKeyDictionary()
+        self.sources: list[Tensor] = []
+        self._alive: list[Tensor] = []  # A tensor whose Python object died would come back as a stranger.
+
+    def term(self, value: Any) -> Term:
+        if isinstance(value, Tensor):
+            return self.terms.get(value, _UNKNOWN)
+        return tuple(map(self.term, value)) if isinstance(value, list | tuple) else value
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        outputs = [out for out in (result if isinstance(result, list | tuple) else [result]) if isinstance(out, Tensor)]
+        if not outputs:
+            return result
+        terms = self._describe(func.overloadpacket.__name__.removesuffix("_"), args, kwargs, outputs)
+        if not torch.is_grad_enabled():
+            terms = [("detach", term) for term in terms]
+        if func._schema.is_mutable:
+            self._forget_aliases(outputs)
+        for output, term in zip(outputs, terms, strict=True):
+            self.terms[output] = term
+        self._alive += outputs
+        return result
+
+    def _forget_aliases(self, written: list[Tensor]) -> None:
+        for target in written:
+            if any(target.untyped_storage() is source.untyped_storage() for source in self.sources):
+                raise Unrecognised("it changes its input or its own state")
+            for tensor in self._alive:
+                if target.untyped_storage() is tensor.untyped_storage():
+                    self.terms[tensor] = _UNKNOWN
+
+    def _describe(self, name: str, args: Any, kwargs: dict[str, Any], outputs: list[Tensor]) -> list[Term]:
+        """One term per output, with the many spellings of the same step made one."""
+        output, terms = outputs[0], self.term(args)
+        if name == "clone" or (name == "_to_copy" and {args[0].dtype, output.dtype} <= FLOATING.members):
+            return [terms[0]]
+        if name == "_to_copy":
+            return [("to", terms[0], output.dtype)]
+        if name in _RESHAPES:
+            if terms[0] == TOKENS and output.shape[1:] == args[0].shape[-1:]:
+                return [TOKENS]
+            return [("reshape", terms[0], tuple(output.shape[1:]))]
+        if name == "expand":
+            return [("expand", terms[0], tuple(output.shape[1:]))]
+        if name == "zeros_like":
+            return [("zeros", tuple(output.shape[1:]))]
+        if name == "detach" and terms[0][0] == "zeros":  # PyTorch's own, on the way out of a factory function.
+            return [terms[0]]
+        if name == "permute" and terms[1] == (1, 0):
+            return [("t", terms[0])]
+        if name in ("topk", "max") and len(outputs) == 2:
+            k, dim, largest = (*args[1:], *(-1, True)[len(args) - 2 :])[:3] if name == "topk" else (1, args[1], True)
+            if largest and _is_last(dim, args[0]):
+                best = ("best", terms[0], k)
+                values = ("gather", terms[0], best)
+                return [values, best] if output.dim() == args[0].dim() else [("sum", values), _UNKNOWN]
+        if name == "sum" and len(args) > 1 and len(args[1] or ()) == 1 and _is_last(args[1][0], args[0]):
+            return [("total" if output.dim() == args[0].dim() else "sum", terms[0])]
+        if name == "_softmax" and _is_last(args[1], args[0]):
+            return [("softmax", terms[0])]
+        if name in ("gather", "scatter") and _is_last(args[1], args[0]) and not kwargs:
+            return [(name, terms[0], *terms[2:])]
+        term = (name, *terms, *((key, self.term(value)) for key, value in kwargs.items()))
+        return [term] if len(outputs) == 1 else [("item", term, index) for index in range(len(outputs))]
+
+
+def _is_last(dim: int, tensor: Tensor) -> bool:
+    return dim in (-1, tensor.dim() - 1)
