@@ -22,10 +22,12 @@ from moeroute.checks import (
 )
 from moeroute.dispatch import operator
 from moeroute.errors import invalid
+from moeroute.shortcut import shortcut
 
 _REAL = Dtypes(FLOATING.members | INTEGER.members, "of an integer or floating type")
 
 
+@shortcut
 def expert_load(expert_ids: Tensor, num_experts: int) -> Tensor:
     """The number of slots that name each expert, int32 [E], before any capacity. Other ids count nowhere."""
     check_tensor("expert_ids", expert_ids, INTEGER)

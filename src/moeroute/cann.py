@@ -17,15 +17,18 @@ from moeroute.checks import (
     check_shape,
     check_tensor,
 )
+from moeroute.dispatch import NO_OPTIONS
 from moeroute.errors import invalid
 from moeroute.gating import gate_with_rows
 from moeroute.permutation import scatter_rows, sum_rows
-from moeroute.plan import NoOptions, sort_slots
+from moeroute.plan import sort_slots
+from moeroute.shortcut import shortcut
 
 MAX_GATE_K = 1024
 MAX_WEIGHTED_K = 512
 
 
+@shortcut
 def moe_gating_top_k_softmax(x: Tensor, finished: Tensor | None = None, k: int = 1) -> tuple[Tensor, Tensor, Tensor]:
     """MoeGatingTopKSoftmax: the `k` largest of `softmax(x, -1)`, for `x` [N, E] or [B, S, E].
 
@@ -47,6 +50,7 @@ def moe_gating_top_k_softmax(x: Tensor, finished: Tensor | None = None, k: int =
     return y.view(*shape[:2], k), expert_idx.view(*shape[:2], k), row_idx.view(*shape[:2], k)
 
 
+@shortcut
 def moe_token_permute_with_ep(tokens: Tensor, indices: Tensor, range: Sequence[int] | None) -> tuple[Tensor, Tensor]:
     """Sort the slots of `indices` [T, k] stably by value, negative ids last, and gather one range of that order.
 
@@ -58,10 +62,11 @@ def moe_token_permute_with_ep(tokens: Tensor, indices: Tensor, range: Sequence[i
         raise invalid("indices", f"of shape [{count}, k] to match the tokens", list(shape))
     check_count("the number of tokens times k", count * shape[1])
     window = _check_range(range, count * shape[1])
-    slot_to_row, _ = sort_slots(NoOptions(), indices)
+    slot_to_row, _ = sort_slots(NO_OPTIONS, indices)
     return scatter_rows(window, tokens, slot_to_row, None, None), slot_to_row.view(-1)
 
 
+@shortcut
 def moe_token_unpermute_with_ep(
     permuted_tokens: Tensor,
     sorted_indices: Tensor,

@@ -21,6 +21,7 @@ from torch.nn import Parameter
 
 from moeroute.backends import for_device, forced, load, select
 from moeroute.checks import check_disjoint
+from moeroute.shortcut import abandon_recording, step
 
 _LIBRARY = torch.library.Library("moeroute", "DEF")
 _SCHEMA_TYPES: dict[Any, str] = {
@@ -34,6 +35,13 @@ _SCHEMA_TYPES: dict[Any, str] = {
     torch.dtype: "ScalarType",
     torch.dtype | None: "ScalarType?",
 }
+
+
+class NoOptions(typing.NamedTuple):
+    """The spec of an operator that has none."""
+
+
+NO_OPTIONS = NoOptions()
 
 
 class Derivative(typing.NamedTuple):
@@ -63,9 +71,10 @@ def operator(name: str, derivative: Derivative = NO_DERIVATIVE) -> Callable[[Cal
     """
 
     def decorate(run: Callable[..., Any]) -> Callable[..., Any]:
-        registered, recorded = _register(name, run, derivative)
+        registered, function_apply = _register(name, run, derivative)
 
         def through_dispatcher(spec: Any, tensors: Sequence[Any], out: Tensor | None) -> Any:
+            abandon_recording()
             if forward_ad._current_level >= 0:
                 _refuse_tangents(tensors)
             result = registered(*tensors, *_flatten(spec), forced.name)
@@ -91,18 +100,23 @@ def operator(name: str, derivative: Derivative = NO_DERIVATIVE) -> Callable[[Cal
                         wide = True
             backend = select(forced.name, tensors) if wide else for_device(forced.name, tensors[0].device)
             if differentiable and is_grad_enabled():
-                return recorded(*tensors, spec, backend)
+                abandon_recording()
+                return function_apply(*tensors, spec, backend)
             if out is None:
                 return run(backend, spec, *tensors)
             if type(out) is not Tensor:
                 return through_dispatcher(spec, tensors, out)
-            check_disjoint(out, tensors)
-            torch._C._increment_version((out,))
+            step(_claim, out, *tensors)
             return run(backend, spec, *tensors, out=out)
 
         return call
 
     return decorate
+
+
+def _claim(out: Tensor, *inputs: Tensor | None) -> None:
+    check_disjoint(out, inputs)
+    torch._C._increment_version((out,))  # So that autograd notices if it had saved `out`.
 
 
 def _refuse_tangents(tensors: Sequence[Tensor | None]) -> None:

@@ -25,6 +25,7 @@ from moeroute.checks import (
 )
 from moeroute.dispatch import Derivative, operator
 from moeroute.errors import invalid
+from moeroute.shortcut import shortcut
 
 
 class Groups(NamedTuple):
@@ -40,6 +41,7 @@ class Choice(NamedTuple):
     expert_ids: Tensor
 
 
+@shortcut
 def gate(
     logits: Tensor,
     k: int,

@@ -11,8 +11,10 @@ from moeroute.checks import FLOATING, check_matrix, check_out, check_shape
 from moeroute.dispatch import Derivative, operator
 from moeroute.errors import invalid
 from moeroute.plan import Plan, check_plan, check_vector
+from moeroute.shortcut import shortcut
 
 
+@shortcut
 def permute(tokens: Tensor, plan: Plan, *, zero_tail: bool = True, out: Tensor | None = None) -> Tensor:
     """Copy `tokens` [T, H], of any dtype, to the rows [R, H] that `plan` gives them. Rows that hold no slot are zero.
 
@@ -30,6 +32,7 @@ def permute(tokens: Tensor, plan: Plan, *, zero_tail: bool = True, out: Tensor |
     return scatter_rows(Window(0, rows), tokens, plan.slot_to_row, plan.row_to_slot, offsets, out=out)
 
 
+@shortcut
 def unpermute(rows: Tensor, plan: Plan, weights: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
     """Sum each token's `rows` [R, H] times its `weights` [T, k], in slot order, to give [T, H].
 

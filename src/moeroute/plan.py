@@ -7,8 +7,9 @@ from torch import Tensor, int32
 
 from moeroute.backends.protocol import Backend, PlanSpec
 from moeroute.checks import INT32, INTEGER, MAX_EXPERTS, MAX_INDEX, check_count, check_int, check_matrix, check_tensor
-from moeroute.dispatch import operator
+from moeroute.dispatch import NoOptions, operator
 from moeroute.errors import MISSING_TENSOR, ArgumentError, invalid
+from moeroute.shortcut import shortcut
 
 
 class Plan(NamedTuple):
@@ -29,6 +30,7 @@ class Plan(NamedTuple):
         return Plan(self.slot_to_row, self.row_to_slot.narrow(0, 0, used), self.counts, self.offsets)  # type: ignore[arg-type]
 
 
+@shortcut
 def make_plan(
     expert_ids: Tensor,
     num_experts: int,
@@ -48,7 +50,7 @@ def make_plan(
     """
     tokens, k = check_matrix("expert_ids", expert_ids, INTEGER, "[T, k]")
     num_experts = check_int("num_experts", num_experts, 1, MAX_EXPERTS)
-    return Plan._make(_make_plan(plan_spec(tokens * k, num_experts, local_experts, capacity, align), expert_ids))
+    return Plan._make(sort_by_expert(plan_spec(tokens * k, num_experts, local_experts, capacity, align), expert_ids))
 
 
 def plan_spec(slots: int, experts: int, local_experts: range | None, capacity: int | None, align: int) -> PlanSpec:
@@ -110,14 +112,10 @@ def check_vector(name: str, value: Tensor, like: Tensor) -> int:
 
 
 @operator("make_plan")
-def _make_plan(backend: Backend, spec: PlanSpec, ids: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def sort_by_expert(backend: Backend, spec: PlanSpec, ids: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     fields = empty_plan(backend, spec, ids)
     backend.make_plan(spec, ids, *fields)
     return fields
-
-
-class NoOptions(NamedTuple):
-    pass
 
 
 @operator("sort_slots")

@@ -10,6 +10,7 @@ from moeroute.checks import FLOATING, check_matrix
 from moeroute.dispatch import Derivative, operator
 from moeroute.gating import Groups, gate_arguments, logits_gradient, save_choice
 from moeroute.plan import Plan, empty_plan, plan_spec
+from moeroute.shortcut import shortcut
 
 
 class Route(NamedTuple):
@@ -18,6 +19,7 @@ class Route(NamedTuple):
     plan: Plan
 
 
+@shortcut
 def route(
     logits: Tensor,
     k: int,

@@ -20,3 +20,7 @@ def dense_index(index: Tensor) -> Tensor:
     if dtype is torch.int32 or dtype is torch.int64:
         return index.contiguous()
     return index.to(torch.int64, memory_format=torch.contiguous_format)
+
+
+def dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

@@ -5,6 +5,7 @@ contiguous. Inputs have any strides and alignment, and any size may be 0. Index 
 any values. The cpu and triton back ends never see float64, except as bytes to permute.
 """
 
+from types import NotImplementedType
 from typing import NamedTuple, Protocol
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 RENORMALIZE_EPSILON = 1e-20
 SOFTPLUS_TAIL = -20.0  # Below this, sqrt(softplus(x)) is taken as exp(x / 2).
 SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 
 
 class GateSpec(NamedTuple):
@@ -165,3 +167,28 @@ class Backend(Protocol):
         `weights` if there were any, and `next_slot` if rows can repeat (see `link_slots`); a row that no slot names
         gets 0.
         """
+
+    def grouped_linear(self, rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets: Tensor, out: Tensor) -> None:
+        """out[r] = matrices[e] @ rows[r] + bias[e] for each row r of expert e's run, and 0 past the last run.
+
+        The floating tensors have one dtype. `offsets` is that of a plan that the core has made itself.
+        """
+
+    def grouped_outer(self, left: Tensor, right: Tensor, offsets: Tensor, out: Tensor) -> None:
+        """out[e] = left[run].T @ right[run] over expert e's run of rows; 0 where it has none."""
+
+    def router_logits(self, tokens: Tensor, weight: Tensor, out: Tensor) -> None:
+        """out = tokens @ weight.T, computed in the dtype of `out`."""
+
+    def gated_experts(
+        self,
+        activation: str,
+        tokens: Tensor,
+        weights: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        slot_to_row: Tensor,
+        row_to_slot: Tensor,
+        offsets: Tensor,
+    ) -> Tensor | NotImplementedType:
+        """The result of `moeroute.apply_experts`, or NotImplemented to have the core run it step by step."""

@@ -2,9 +2,15 @@
 
 from collections.abc import Callable
 
+from torch import Tensor
+
 from moeroute.backends.reference import empty
 
-__all__ = ["empty"]
+__all__ = ["empty", "gated_experts"]
+
+
+def gated_experts(activation: str, tokens: Tensor, *tensors: Tensor) -> Tensor:
+    return empty(tokens, tokens.shape, tokens.dtype)
 
 
 def __getattr__(kernel: str) -> Callable[..., None]:

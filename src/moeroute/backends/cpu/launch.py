@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moeroute.backends.cpu.allocation import empty
 from moeroute.backends.cpu.jit.cache import address_of
 from moeroute.backends.cpu.limits import FLOAT_TYPES, STACK_WORKSPACE
+from moeroute.shortcut import step
 
 FLOAT_CODES = {getattr(torch, name): code for code, name in enumerate(FLOAT_TYPES)}
 
@@ -42,7 +44,7 @@ def kernel(module: str, *variant: Any) -> Callable[..., None]:
     name = ctypes.cast(_NAME, ctypes.c_void_p).value
     definition = struct.pack("PPiP", name, address_of("jit.entry", "builtin"), _METH_FASTCALL, 0)
     _definitions.append(definition)
-    return _new_builtin(definition, context, None)
+    return functools.partial(step, _new_builtin(definition, context, None))
 
 
 def parts(work: int, least: int) -> int:
@@ -52,4 +54,4 @@ def parts(work: int, least: int) -> int:
 
 def workspace(count: int, size: int) -> Tensor | None:
     """Scratch of `size` bytes for each of `count` parts, or None where a kernel's stack will do."""
-    return None if size <= STACK_WORKSPACE else torch.empty(count * size, dtype=torch.uint8, device="cpu")
+    return None if size <= STACK_WORKSPACE else empty(None, (count, size), torch.uint8)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from moeroute.backends.cpu.launch import BYTES_PER_THREAD, STREAMING_BYTES, kernel, parts
-from moeroute.backends.layout import dense_index, dense_rows
+from moeroute.backends.layout import dense, dense_index, dense_rows
 from moeroute.backends.protocol import Window
 
 
@@ -14,14 +14,13 @@ def permute(
     index = dense_index(index)
     count, k = index.shape
     itemsize, size = tokens.itemsize, out.nbytes
-    last_offset = 0
+    experts = 0
     if offsets is not None:
-        experts = offsets.numel()
-        last_offset = offsets.data_ptr() + 4 * (experts - 1) * offsets.stride(0)
+        offsets, experts = offsets.contiguous(), offsets.numel()
         row_to_slot = row_to_slot if experts else None
     threads = parts(size, BYTES_PER_THREAD)
     kernel("permute")(
         *(threads, 1, threads, tokens, stride * itemsize, tokens.shape[1] * itemsize),
         *(index, index.itemsize, count * k, k, *window),
-        *(None if row_to_slot is None else row_to_slot.contiguous(), last_offset, out, size >= STREAMING_BYTES),
+        *(dense(row_to_slot), offsets, experts, out, size >= STREAMING_BYTES),
     )

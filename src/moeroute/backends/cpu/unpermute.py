@@ -4,7 +4,7 @@ from torch import Tensor
 
 from moeroute.backends.cpu.launch import BYTES_PER_THREAD, FLOAT_CODES, STREAMING_BYTES, kernel, parts, workspace
 from moeroute.backends.cpu.limits import TERM_BYTES, TERMS_AHEAD, TERMS_PER_BATCH
-from moeroute.backends.layout import dense_index, dense_rows
+from moeroute.backends.layout import dense, dense_index, dense_rows
 from moeroute.backends.protocol import Addends, Window
 
 _NO_ADDENDS = (None, None, None, 0, None, 0)
@@ -49,13 +49,9 @@ def unpermute_backward(
     kernel("unpermute_backward", grad_out.dtype)(
         *(threads, 1, threads, *dense_rows(grad_out), *((None, 0) if rows is None else dense_rows(rows))),
         *(grad_out.shape[1], index, index.itemsize, tokens * k, k, *window, *_with_code(weights)),
-        *(_contiguous(row_to_slot), next_slot, grad_rows, row_count, *_with_code(grad_weights)),
+        *(dense(row_to_slot), next_slot, grad_rows, row_count, *_with_code(grad_weights)),
         size >= STREAMING_BYTES,
     )
-
-
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
 
 
 def _with_code(weights: Tensor | None) -> tuple[Tensor | None, int]:
@@ -63,7 +59,7 @@ def _with_code(weights: Tensor | None) -> tuple[Tensor | None, int]:
 
 
 def _addend_arguments(addends: Addends) -> tuple[Tensor | int | None, ...]:
-    skips = _contiguous(addends.skip1), _contiguous(addends.skip2)
+    skips = dense(addends.skip1), dense(addends.skip2)
     if addends.bias is None or addends.ids is None:
         return *skips, *_NO_ADDENDS[2:]
     ids = dense_index(addends.ids)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from moeroute.backends.reference.experts import gated_experts, grouped_linear, grouped_outer, router_logits
 from moeroute.backends.reference.gate import gate, gate_backward
 from moeroute.backends.reference.permute import permute
 from moeroute.backends.reference.plan import count_slots, link_slots, make_plan, route, sort_slots
@@ -13,10 +14,14 @@ __all__ = [
     "empty",
     "gate",
     "gate_backward",
+    "gated_experts",
+    "grouped_linear",
+    "grouped_outer",
     "link_slots",
     "make_plan",
     "permute",
     "route",
+    "router_logits",
     "sort_slots",
     "unpermute",
     "unpermute_backward",

@@ -153,9 +153,3 @@ def append(address: Value, values: Value, mask: Value) -> Value:
         store(address + count * values.kind.size, values[lane])
         count += (bits >> lane) & 1
     return count
-
-
-@traced
-def take_ticket(counter: Value) -> Value:
-    """Add 1 to an int64 that threads share, and return what it was."""
-    return Value(builders[-1].atomic_rmw("add", _pointer(counter, I64.type), I64.type(1), "monotonic"))

@@ -26,6 +26,10 @@ _SCALARS = {BOOL: types.boolean, I32: types.int32, I64: types.int64, F32: types.
 
 inlined: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.njit(inline="always", error_model="numpy")
 """For a piece of a kernel that has loops of its own."""
+subroutine: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.njit(
+    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
+"""For a large piece that a kernel calls from several places. It takes scalars only."""
 
 
 class _VectorType(types.Type):

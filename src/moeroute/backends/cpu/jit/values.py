@@ -152,6 +152,11 @@ def fma(x: Any, y: Any, addend: Any) -> Value:
     return intrinsic("llvm.fmuladd", x, y, addend)
 
 
+def pair_dot(x: Value, y: Value, addend: Value) -> Value:
+    """Each float32 lane of `addend` plus two bfloat16 products. Needs `target.BFLOAT16_DOT`."""
+    return Value(call("llvm.x86.avx512bf16.dpbf16ps.512", addend.ir.type, addend.ir, x.view(I32).ir, y.view(I32).ir))
+
+
 def where(condition: Value, then: Any, otherwise: Any) -> Value:
     x, y = match(then, otherwise)
     x, y = (full(value.kind, max(value.lanes, condition.lanes), value) for value in (x, y))

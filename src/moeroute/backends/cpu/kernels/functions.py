@@ -35,6 +35,17 @@ _EXP_SERIES = (
     0.00836871702,
     0.00138145985,
 )  # Minimax on |r| <= ln(2) / 2.
+# Minimax for the normal tail beyond z over t * e^(-z^2 / 2), in t = 1 / (1 + 0.3z).
+_TAIL_SERIES = (
+    0.119644773,
+    0.120644948,
+    0.100043721,
+    0.129407727,
+    -0.0570201557,
+    0.211373558,
+    -0.160730437,
+    0.0366358875,
+)
 _HEADROOM = 64  # The power of two is built this much too large, so that only the last product can underflow.
 _SMALLEST_NORMAL_LOG = -87.0
 
@@ -59,6 +70,12 @@ def exp(x: Value, floor: float = -110.0) -> Value:
 def sigmoid(x: Value) -> Value:
     small = exp(-abs(x))
     return where(x < 0, small, 1.0) / (small + 1.0)
+
+
+def normal_cdf(x: Value) -> Value:
+    t = 1.0 / fma(abs(x), 0.3, 1.0)
+    tail = t * polynomial(_TAIL_SERIES, t) * exp(x * x * -0.5)
+    return where(x < 0, tail, 1.0 - tail)
 
 
 def sqrt_softplus(x: Value) -> Value:

@@ -3,13 +3,11 @@
 Sixteen experts at a time are transposed into columns of keys and merged into the best so far by a sorting network.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from moeroute.backends.cpu.jit.floats import (
     KINDS,
-    float_argument,
     for_code,
     load_floats,
     narrow,
@@ -31,7 +29,6 @@ from moeroute.backends.cpu.jit.values import (
     branch,
     constants,
     full,
-    pairwise,
     where,
 )
 from moeroute.backends.cpu.kernels.functions import row_mass, row_peak, score
@@ -45,7 +42,7 @@ from moeroute.backends.cpu.kernels.ranking import (
     value_of,
 )
 from moeroute.backends.cpu.kernels.transposition import interleave, load_columns
-from moeroute.backends.cpu.kernels.weighing import best_two, divisor, group_order, rating
+from moeroute.backends.cpu.kernels.weighing import best_two, divisor, group_order, rating, weight
 from moeroute.backends.cpu.limits import LANE_GATE_GROUPED_EXPERTS, LANE_GATE_GROUPS, LINE, TOKENS_PER_TASK
 
 TILE = 16
@@ -189,9 +186,11 @@ def build(dtype: str, width: int, scoring: str, biased: bool, grouped: bool) -> 
         peak, mass = stats
         scores = [score(scoring, logit, peak) for logit in logits]
         counted = [s if 2 * choice <= width - 1 else where(k > choice, s, 0.0) for choice, s in enumerate(scores)]
-        total = pairwise(operator.add, [s.to(F64) for s in counted])
-        by = divisor(renormalize, total, mass).to(F32)
-        return [s / by * float_argument(scale) for s in scores]
+        sums = [s.to(F64) for s in counted]
+        while half := len(sums) // 2:  # In the order that the other gate kernel adds its lanes in.
+            sums = [x + y for x, y in zip(sums[:half], sums[half:], strict=True)]
+        by = divisor(renormalize, sums[0], mass).to(F32)
+        return [weight(s, by, scale) for s in scores]
 
     @traced
     def flags(address: Value, first: Value, tokens: Value) -> Value:

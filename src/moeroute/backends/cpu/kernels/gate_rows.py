@@ -1,22 +1,35 @@
 """The gate for any k and E, and for replayed choices: one token at a time, with its experts across the lanes."""
 
 from collections.abc import Callable
+from typing import Any
 
-from moeroute.backends.cpu.jit.floats import KINDS, float_argument, for_code, read_float, store_floats, widen
-from moeroute.backends.cpu.jit.memory import fill_bytes, first_lanes, load, read, read_index, scratch, store, write
+from moeroute.backends.cpu.jit.floats import KINDS, for_code, read_float, store_floats, widen
+from moeroute.backends.cpu.jit.memory import (
+    fill_bytes,
+    first_lanes,
+    load,
+    prefetch,
+    read,
+    read_index,
+    scratch,
+    store,
+    write,
+)
 from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.values import F32, F64, I8, I32, I64, Value, constants, full, where
 from moeroute.backends.cpu.kernels.functions import row_mass, row_peak, score, total
 from moeroute.backends.cpu.kernels.ranking import EXCLUDED, order_of
-from moeroute.backends.cpu.kernels.selection import build_selection, store_ids
-from moeroute.backends.cpu.kernels.weighing import best_two, divisor, group_order, rating
+from moeroute.backends.cpu.kernels.selection import build_selection
+from moeroute.backends.cpu.kernels.weighing import best_two, divisor, group_order, rating, weight
+
+_PREFETCH_BYTES = 2048
 
 
 @traced
 def _store_weights(
     array: Value, code: Value, slot: Value, scores: Value, ids: Value, by: Value, scale: Value, count: Value
 ) -> None:
-    weights = where(load(I32, 16, ids, count) >= 0, load(F32, 16, scores) / by * float_argument(scale), 0.0)
+    weights = where(load(I32, 16, ids, count) >= 0, weight(load(F32, 16, scores), by, scale), 0.0)
     for_code(code, lambda out: store_floats(out, array + slot * out.size, weights, count))
 
 
@@ -29,24 +42,21 @@ def build(dtype: str, scoring: str, biased: bool, grouped: bool) -> Callable[...
     kind = KINDS[dtype]
     size = kind.size
     key_kind = I64 if biased or grouped or kind is F32 else I32
-    key_size = key_kind.size
     softmax = scoring == "softmax"
     select = build_selection(key_kind)
 
     @traced
-    def orders_of(logits: Value, bias: Value, count: Value, peak: Value, mass: Value) -> Value:
-        stored = load(kind, 16, logits, count)
+    def store_orders(
+        array: Value, row: Value, bias: Value, expert: Value, peak: Value, mass: Value, count: Any = None
+    ) -> None:
+        prefetch(row + expert * size + _PREFETCH_BYTES)
+        stored = load(kind, 16, row + expert * size, count)
         if biased:
-            orders = order_of(F32, rating(scoring, widen(kind, stored), peak, mass) + load(F32, 16, bias, count))
+            biases = load(F32, 16, bias + 4 * expert, count)
+            orders = order_of(F32, rating(scoring, widen(kind, stored), peak, mass) + biases)
         else:
             orders = order_of(kind, stored)
-        return where(first_lanes(16, count), orders, EXCLUDED)
-
-    @inlined
-    def choose(orders: int, count: int, k: int, keys: int, ids: int) -> None:
-        select(orders, count, k, keys)
-        for choice in range(0, k, 16):
-            store_ids(key_kind, ids + 4 * choice, keys + choice * key_size, min(16, k - choice))
+        store(array + 4 * expert, orders if count is None else where(first_lanes(16, count), orders, EXCLUDED))
 
     @inlined
     def rate_groups(
@@ -98,7 +108,8 @@ def build(dtype: str, scoring: str, biased: bool, grouped: bool) -> Callable[...
         for token in range(begin * count // parts, end * count // parts):
             row, chosen = logits + token * stride * size, ids + 4 * token * k
             peak, mass = full(F32, 0, 0), full(F64, 0, 1)
-            if softmax and (biased or grouped or replay or not renormalize):
+            peak_is_chosen = not (biased or grouped or replay)
+            if softmax and not peak_is_chosen:
                 peak = row_peak(kind, size, row, experts)
                 mass = row_mass(kind, size, row, experts, peak, 4)
 
@@ -109,24 +120,28 @@ def build(dtype: str, scoring: str, biased: bool, grouped: bool) -> Callable[...
                     expert = read_index(replay, replay_itemsize, token * k + choice)
                     write(I32, chosen, choice, expert if 0 <= expert < experts else -1)
             else:
-                for expert in range(0, experts, 16):
-                    lanes = min(16, experts - expert)
-                    store(orders + 4 * expert, orders_of(row + expert * size, bias + 4 * expert, lanes, peak, mass))
+                whole = experts & -16
+                for expert in range(0, whole, 16):
+                    store_orders(orders, row, bias, expert, peak, mass)
+                if whole < experts:
+                    store_orders(orders, row, bias, whole, peak, mass, experts - whole)
                 if grouped:
                     group_size = experts // groups
                     rate_groups(orders, ratings, group_size, groups, group_top, peak, mass)
-                    choose(ratings, groups, groups, keys, ratings)
+                    select(ratings, groups, groups, keys, ratings)
                     for place in range(kept_groups, groups):
                         dropped = read(I32, ratings, place) * group_size
                         for expert in range(dropped, dropped + group_size):
                             write(I32, orders, expert, EXCLUDED)
-                choose(orders, experts, k, keys, chosen)
+                select(orders, experts, k, keys, chosen)
 
             scores = orders
             for choice in range(k):
                 write(F32, scores, choice, read_float(kind, row, max(0, read(I32, chosen, choice))))
-            if softmax and not (biased or grouped or replay):
+            if softmax and peak_is_chosen:
                 peak = read(F32, scores, 0)
+                if not renormalize:  # Otherwise the mass cancels.
+                    mass = row_mass(kind, size, row, experts, peak, 4)
             chosen_total = full(F64, 16, 0)
             for choice in range(0, k, 16):
                 chosen_total += score_in_place(scores + 4 * choice, chosen + 4 * choice, min(16, k - choice), peak)

@@ -22,7 +22,8 @@ def build() -> Callable[..., None]:
         start: int,
         stop: int,
         row_to_slot: int,
-        last_offset: int,
+        offsets: int,
+        experts: int,
         out: int,
         streaming: int,
     ) -> None:
@@ -38,7 +39,7 @@ def build() -> Callable[..., None]:
                         copy_bytes(out + (position - start) * row_size, tokens + token * stride, row_size)
                 token, choice = (token + 1, 0) if choice + 1 == k else (token, choice + 1)
             if row_to_slot:
-                rows = min(stop - start, read(I32, last_offset, 0)) if last_offset else stop - start
+                rows = min(stop - start, read(I32, offsets, experts - 1)) if offsets else stop - start
                 zero_unused_rows(part, parts, out, row_size, row_to_slot, rows)
         if streaming:
             fence()

@@ -60,6 +60,7 @@ def value_of(kind: Kind, order: Value) -> Value:
     return (bits << 16 if kind is BF16 else bits).view(F32)
 
 
+@traced
 def key_of(key_kind: Kind, order: Value, tag: Any) -> Value:
     tag = full(I32, order.lanes, tag)
     if key_kind is I32:

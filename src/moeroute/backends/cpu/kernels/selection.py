@@ -1,14 +1,14 @@
-"""The k largest of one long row of orders, sorted.
+"""The ids of the k largest of one long row of orders.
 
-Only orders above the k-th best so far are collected. Whenever there are as many as are kept, they are sorted and merged
-in, which raises the bar: for a random row that happens about log2(length / k) times.
+Only orders above a bar are collected, and whenever there are as many as are kept they are sorted and merged in. The
+first bar lets about 1.4k of a random row through. Each merge raises it, which bounds the work for any other row.
 """
 
 from collections.abc import Callable
 
 from moeroute.backends.cpu.jit.memory import append, load, store
-from moeroute.backends.cpu.jit.tracing import inlined, traced
-from moeroute.backends.cpu.jit.values import I32, Kind, Value, constants, full, lane_bits, maximum, minimum
+from moeroute.backends.cpu.jit.tracing import inlined, subroutine, traced
+from moeroute.backends.cpu.jit.values import I32, I64, Kind, Value, constants, full, lane_bits, maximum, minimum
 from moeroute.backends.cpu.kernels.ranking import (
     EXCLUDED,
     LAST_TAG,
@@ -39,11 +39,11 @@ def _padding(key_kind: Kind) -> Value:
 
 @traced
 def _order_at(key_kind: Kind, address: Value) -> Value:
-    return split_key(load(key_kind, 0, address))[0]
+    return split_key(load(key_kind, 0, address))[0].to(I64)
 
 
 @traced
-def store_ids(key_kind: Kind, destination: Value, keys: Value, count: Value) -> None:
+def _store_ids(key_kind: Kind, destination: Value, keys: Value, count: Value) -> None:
     store(destination, LAST_TAG - split_key(load(key_kind, 16, keys))[1], count)
 
 
@@ -63,7 +63,7 @@ def build_selection(key_kind: Kind) -> Callable[..., None]:
         for address in range(keys, keys + length, vector):
             store(address, sort_bitonic_lanes(load(key_kind, 16, address)))
 
-    @inlined
+    @subroutine
     def sort(keys: int, length: int) -> None:
         for address in range(keys, keys + length, vector):
             store(address, sort_lanes(load(key_kind, 16, address)))
@@ -76,21 +76,37 @@ def build_selection(key_kind: Kind) -> Callable[..., None]:
             run *= 2
 
     @inlined
-    def select(orders: int, count: int, k: int, best: int) -> None:
-        """`orders` is padded to whole vectors with EXCLUDED. `best` has room for 2 * kept + 16 keys."""
+    def first_bar(orders: int, count: int, k: int, buckets: int, keys: int) -> int:
+        """An order that at least k beat: just under the k-th largest of the buckets' maxima."""
+        for bucket in range(0, buckets, 16):
+            maxima, position = load(I32, 16, orders + 4 * bucket), bucket + buckets
+            while position < count:
+                maxima = maximum(maxima, load(I32, 16, orders + 4 * position))
+                position += buckets
+            store(keys + bucket * size, key_of(key_kind, maxima, 0))
+        sort(keys, buckets * size)
+        return max(EXCLUDED, _order_at(key_kind, keys + (k - 1) * size) - 1)
+
+    @subroutine
+    def select(orders: int, count: int, k: int, best: int, ids: int) -> None:
+        """`orders` is padded to whole vectors with EXCLUDED. `best` is room for 4k + 48 keys."""
         kept = 16
         while kept < k:
             kept *= 2
-        length = kept * size
+        bar = EXCLUDED
+        if count >= 4 * kept:
+            bar = first_bar(orders, count, k, kept if 2 * k <= kept else 2 * kept, best)
+        length, mostly_below = kept * size, count > 64 * kept
         collected, waiting, position = best, 0, 0
-        bar = full(I32, 0, EXCLUDED)
         while position < count or waiting > 0:
             while position < count and waiting < kept:
                 candidates = load(I32, 16, orders + 4 * position)
                 above = candidates > bar
-                if position < 64 * kept or lane_bits(above):  # Early on, this branch could not be predicted.
+                if not mostly_below or lane_bits(above):  # Branch only where that can be predicted.
                     waiting += append(collected + waiting * size, _keys(key_kind, candidates, position), above)
                 position += 16
+            if waiting == 0:
+                break
             surplus = load(key_kind, 16, collected + length)
             for address in range(collected + waiting * size, collected + length, vector):
                 store(address, _padding(key_kind))
@@ -101,6 +117,8 @@ def build_selection(key_kind: Kind) -> Callable[..., None]:
                 sort_bitonic(best, length, length)
             collected, waiting = best + length, max(0, waiting - kept)
             store(collected, surplus)
-            bar = _order_at(key_kind, best + (k - 1) * size)
+            bar = max(bar, _order_at(key_kind, best + (k - 1) * size))
+        for choice in range(0, k, 16):
+            _store_ids(key_kind, ids + 4 * choice, best + choice * size, min(16, k - choice))
 
     return select

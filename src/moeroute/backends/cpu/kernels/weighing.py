@@ -1,7 +1,9 @@
 """From logits to ratings, and from chosen scores to weights: the arithmetic that both gate kernels share."""
 
+import math
 from typing import Any
 
+from moeroute.backends.cpu.jit.floats import float_argument
 from moeroute.backends.cpu.jit.tracing import traced
 from moeroute.backends.cpu.jit.values import F32, F64, Kind, Value, full, maximum, minimum, where
 from moeroute.backends.cpu.kernels.functions import score
@@ -36,3 +38,8 @@ def group_order(
 def divisor(renormalize: Value, chosen_total: Value, mass: Any) -> Value:
     """What a chosen score is divided by, in float64. `mass` is 1 unless the scores are a softmax's."""
     return where(renormalize != 0, chosen_total + mass * RENORMALIZE_EPSILON, mass)
+
+
+def weight(score: Value, divisor: Value, scale: Value) -> Value:
+    result = score / divisor * float_argument(scale)
+    return where(result != result, math.nan, result)  # One NaN, so that both kernels give the same bits.
