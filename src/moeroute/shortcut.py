@@ -91,14 +91,16 @@ def forget() -> None:
 _WRAPPER = """
 def bind(function, table, miss, compiling, threads):
     def {name}({parameters}):
-        if compiling():
+        if compiling() or recorder.steps is not None or forward_ad._current_level >= 0:
             return function({arguments})
         try:
             key = ({first}.shape, {first}.dtype, forced.name, threads(), {options})
             entry = table.get(key)
         except (AttributeError, TypeError):  # A bad argument or a symbolic size.
             key = entry = None
-        if entry is not None and forward_ad._current_level < 0 and recorder.steps is None:
+        if key is None:
+            return function({arguments})
+        if entry is not None:
             for repeat in entry.shortcuts:
                 if (result := repeat({tensors})) is not None:
                     return result
@@ -148,8 +150,6 @@ def _binder(source: str) -> Callable[..., Any]:
 def _miss(
     table: dict[Any, _Entry], key: Any, tensors: Sequence[Any], function: Any, /, *arguments: Any, **options: Any
 ) -> Any:
-    if key is None or recorder.steps is not None:
-        return function(*arguments, **options)
     if (entry := table.get(key)) is None:
         if len(table) >= _MOST_KEYS:
             table.clear()
