@@ -15,10 +15,16 @@ from moeroute.backends.cpu.jit.target import NATIVE_LANES as LANES
 from moeroute.backends.cpu.jit.tracing import inlined, subroutine, traced
 from moeroute.backends.cpu.jit.values import BF16, F32, I64, Kind, Value, fma, full, minimum, pair_dot
 from moeroute.backends.cpu.kernels.transposition import sum_four
-from moeroute.backends.cpu.limits import LINE, SUMS_STRIDE
+from moeroute.backends.cpu.limits import LINE, PANEL_COLUMNS, SUMS_STRIDE
 
 TILE_COLUMNS = 4
 TILE_ROWS = 6 if target.REGISTERS == 32 else 3
+
+
+@traced
+def prefetch_rows(rows: Value, offset: Value) -> None:
+    for row in range(TILE_ROWS):
+        prefetch(read(I64, rows, row) + offset, 2)
 
 
 def build_panel_product(kind: Kind) -> Callable[..., None]:
@@ -32,10 +38,13 @@ def build_panel_product(kind: Kind) -> Callable[..., None]:
         return stored if paired else widen(kind, stored)
 
     @traced
-    def tile_addresses(height: int, rows: Value, start: Value, weights: Value, stride: Value, columns: Value) -> Any:
+    def row_addresses(height: int, rows: Value, start: Value) -> list[Value]:
+        return [read(I64, rows, row) + start for row in range(height)]
+
+    @traced
+    def column_addresses(first: Value, stride: Value, last: Value) -> list[Value]:
         """Past the last column, that one is read again."""
-        row_addresses = [read(I64, rows, row) + start for row in range(height)]
-        return row_addresses, [weights + stride * minimum(column, columns - 1) for column in range(TILE_COLUMNS)]
+        return [minimum(first + stride * column, last) for column in range(TILE_COLUMNS)]
 
     @traced
     def zeros(height: int) -> list[Value]:
@@ -59,14 +68,25 @@ def build_panel_product(kind: Kind) -> Callable[..., None]:
             store(address, load(F32, TILE_COLUMNS, address) + totals)
 
     @inlined
-    def tile(height: int, sums: int, addresses: Any, length: int, ahead: int, ahead_step: int) -> None:
-        partial, whole = zeros(height), length & -step
-        for offset in range(0, whole, step):
-            partial = advance(partial, addresses, offset, ahead)
-            ahead += ahead_step
-        if whole < length:
-            partial = advance(partial, addresses, whole, ahead, (length - whole) // size)
-        add_totals(sums, partial)
+    def sweep(height: int, sums: int, rows: int, panel: Any, ahead: int, ahead_step: int, next_rows: int) -> None:
+        """One tile of rows against the whole panel."""
+        start, length, weights, stride, columns = panel
+        tile, whole = row_addresses(height, rows, start), length & -step
+        last = weights + (columns - 1) * stride
+        fetched, fetch_step = start, (length * TILE_COLUMNS // PANEL_COLUMNS + LINE - 1) & -LINE
+        for column in range(0, columns, TILE_COLUMNS):
+            if next_rows:
+                for offset in range(fetched, fetched + fetch_step, LINE):
+                    prefetch_rows(next_rows, offset)
+                fetched += fetch_step
+            addresses = tile, column_addresses(weights + column * stride, stride, last)
+            partial, offset, upcoming = zeros(height), 0, ahead
+            while offset != whole:
+                partial = advance(partial, addresses, offset, upcoming)
+                offset, upcoming = offset + step, upcoming + ahead_step
+            if whole < length:
+                partial = advance(partial, addresses, whole, upcoming, (length - whole) // size)
+            add_totals(sums + 4 * column, partial)
 
     @subroutine
     def panel_product(
@@ -74,37 +94,27 @@ def build_panel_product(kind: Kind) -> Callable[..., None]:
     ) -> None:
         """sums[r, c] += the dot product of `length` bytes, from `start` on, of row r and of the weights' row c.
 
-        `rows` lists `count` addresses, and the next panel is `ahead` bytes on from this one.
+        `rows` lists `count` addresses and a tile's worth of any others. The next panel is `ahead` bytes on.
         """
+        panel = start, length, weights + start, stride, columns
         tiles = (count + TILE_ROWS - 1) // TILE_ROWS
         ahead_step, share = (step + tiles - 1) // tiles, length // tiles
-        slices = (columns + TILE_COLUMNS - 1) // TILE_COLUMNS
-        slice_size = (length + slices * LINE - 1) // (slices * LINE) * LINE
         least, taller = divmod(count, tiles)
-        first = 0
         for index in range(tiles):
             height = least + (index < taller)
-            listed, upcoming = rows + 8 * first, start
-            for column in range(0, columns, TILE_COLUMNS):
-                for row in range(first + height, min(count, first + height + TILE_ROWS)):
-                    for offset in range(upcoming, min(upcoming + slice_size, start + length), LINE):
-                        prefetch(read(I64, rows, row) + offset, 2)
-                upcoming += slice_size
-                at, left = weights + column * stride + start, columns - column
-                out = sums + first * SUMS_STRIDE + 4 * column
-                if height == 1:
-                    tile(1, out, tile_addresses(1, listed, start, at, stride, left), length, ahead, ahead_step)
-                elif height == 2:
-                    tile(2, out, tile_addresses(2, listed, start, at, stride, left), length, ahead, ahead_step)
-                elif height == 3 or TILE_ROWS == 3:
-                    tile(3, out, tile_addresses(3, listed, start, at, stride, left), length, ahead, ahead_step)
-                elif height == 4:
-                    tile(4, out, tile_addresses(4, listed, start, at, stride, left), length, ahead, ahead_step)
-                elif height == 5:
-                    tile(5, out, tile_addresses(5, listed, start, at, stride, left), length, ahead, ahead_step)
-                else:
-                    tile(6, out, tile_addresses(6, listed, start, at, stride, left), length, ahead, ahead_step)
-            first += height
-            ahead += share
+            next_rows = rows + 8 * height if index + 1 < tiles else 0
+            if height == 1:
+                sweep(1, sums, rows, panel, ahead, ahead_step, next_rows)
+            elif height == 2:
+                sweep(2, sums, rows, panel, ahead, ahead_step, next_rows)
+            elif height == 3 or TILE_ROWS == 3:
+                sweep(3, sums, rows, panel, ahead, ahead_step, next_rows)
+            elif height == 4:
+                sweep(4, sums, rows, panel, ahead, ahead_step, next_rows)
+            elif height == 5:
+                sweep(5, sums, rows, panel, ahead, ahead_step, next_rows)
+            else:
+                sweep(6, sums, rows, panel, ahead, ahead_step, next_rows)
+            sums, rows, ahead = sums + height * SUMS_STRIDE, next_rows, ahead + share
 
     return panel_product

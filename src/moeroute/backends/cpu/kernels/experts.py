@@ -103,7 +103,7 @@ def build(dtype: str) -> Callable[..., None]:
         halves = 2 if ending == GATED else 1
         length = max(1, (depth + PANEL_BYTES - 1) // PANEL_BYTES)
         length = ((depth + length - 1) // length + 63) & -64
-        sums, listed = workspace + begin * PANEL_ROWS * SUMS_STRIDE, stack(PANEL_ROWS, 8)
+        sums, listed = workspace + begin * PANEL_ROWS * SUMS_STRIDE, stack(PANEL_ROWS, 16)
         clean_rows = 0
 
         row = first_row
