@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from moeroute._logits import router_logits
+from moeroute.backends.protocol import ACTIVATIONS
 from moeroute.checks import (
     BOOL,
     FLOATING,
@@ -21,7 +21,7 @@ from moeroute.checks import (
     check_tensor,
 )
 from moeroute.errors import invalid
-from moeroute.experts import ACTIVATIONS, apply_experts
+from moeroute.experts import apply_experts, router_logits
 from moeroute.gating import Groups, gate, gate_spec
 from moeroute.plan import make_plan
 

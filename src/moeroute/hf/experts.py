@@ -12,7 +12,6 @@ from transformers.integrations.moe import ExpertsInterface, _default_apply_gate
 
 from moeroute.errors import ArgumentError
 from moeroute.experts import Projection, run_experts
-from moeroute.permutation import permute, unpermute
 from moeroute.plan import make_plan
 
 NAME = "moeroute"
@@ -40,10 +39,10 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     tokens, dtype = hidden_states, hidden_states.dtype
     if dtype != up.weight.dtype and not torch.is_autocast_enabled(tokens.device.type):
         tokens = tokens.to(up.weight.dtype)
-    if getattr(module, "has_post_expert_norm", False):
-        output = _run_normalised(module, tokens, top_k_index, top_k_weights, up, down)
-    else:
-        output = run_experts(tokens, top_k_index, top_k_weights, up, down, activation_of(module))
+    norm = None
+    if module.__dict__.get("has_post_expert_norm"):  # Older releases lack it, and a failed getattr is slow.
+        norm = _post_expert_norm(module, top_k_index, max(up.weight.shape[0], 1))
+    output = run_experts(tokens, top_k_index, top_k_weights, up, down, activation_of(module), norm)
     return output if output.dtype == dtype else output.to(dtype)
 
 
@@ -70,16 +69,11 @@ def activation_of(module: Any) -> str | Callable[[Tensor], Tensor]:
     return name
 
 
-def _run_normalised(
-    module: Any, tokens: Tensor, expert_ids: Tensor, weights: Tensor, up: Projection, down: Projection
-) -> Tensor:
-    """The norm may differ by expert, so it needs each slot's row beside its id. Here each row is a token with k = 1."""
-    plan = make_plan(expert_ids, max(up.weight.shape[0], 1))
-    slots = plan.row_to_slot.unsqueeze(1)
-    row_experts = expert_ids.reshape(-1)[slots.clamp(min=0)].where(slots >= 0, -1)
-    ones = torch.ones_like(row_experts, dtype=weights.dtype)
-    rows = run_experts(permute(tokens, plan), row_experts, ones, up, down, activation_of(module))
-    return unpermute(module._apply_post_expert_norm(rows, row_experts.squeeze(1).clamp(min=0)), plan, weights)
+def _post_expert_norm(module: Any, expert_ids: Tensor, experts: int) -> Callable[[Tensor], Tensor]:
+    """The norm may differ by expert, so it is told each row's. Rows come in the plan's order, skipped slots last."""
+    slots = make_plan(expert_ids, experts).row_to_slot
+    row_experts = expert_ids.reshape(-1)[slots].clamp(0, experts - 1)
+    return lambda rows: module._apply_post_expert_norm(rows, row_experts[: rows.shape[0]])
 
 
 def _refuse_fp8(module: nn.Module, *args: Any, **kwargs: Any) -> NoReturn:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moeroute._logits import router_logits
+from moeroute.experts import router_logits
 from moeroute.gating import gate
 from moeroute.hf.formula import PASSED, Recipe, read_recipe
 
