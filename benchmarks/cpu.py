@@ -4,7 +4,7 @@ python benchmarks/cpu.py [ROW]...
 """
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from torch import bfloat16, float16, float32
@@ -87,13 +87,13 @@ ROWS = {
 
 def main(
     rows: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(ROWS)}. All by default.")] = None,
-    peers: Annotated[Literal["all", "eager"], typer.Option(help="Eager leaves out torch.compile.")] = "all",
+    compiled: Annotated[bool, typer.Option(help="Add the peers under torch.compile.")] = True,
     seconds: Annotated[float, typer.Option(min=0, help="Least time for each case.")] = 0.4,
     output: Annotated[Path, typer.Option(help="Gets .json, .md and .png.")] = Path("benchmarks/results/cpu"),
 ):
     if unknown := set(rows or ()) - set(ROWS):
         raise typer.BadParameter(f"no row is called {', '.join(unknown)}; there are {', '.join(ROWS)}")
-    report = run([ROWS[name] for name in rows or ROWS], pytorch_peers(peers == "all") + INSTALLED, "cpu", seconds)
+    report = run([ROWS[name] for name in rows or ROWS], pytorch_peers(compiled) + INSTALLED, "cpu", seconds)
     report.machine.update({peer.name: "not installed" for peer in PEERS if peer not in INSTALLED})
     publish(report, output)
 

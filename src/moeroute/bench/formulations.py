@@ -124,6 +124,43 @@ def path(
     return combine(rows, invert(order).view(ids.shape), weights), counts
 
 
+class _Select(torch.autograd.Function):
+    """index_select, with a gather for its gradient where autograd would scatter."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, order: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        return tokens.index_select(0, order // index.shape[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return functional.embedding_bag(ctx.saved_tensors[0], grad, mode="sum"), None, None
+
+
+class _Combine(torch.autograd.Function):
+    """embedding_bag, with a gradient that knows that no row repeats."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, order: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weights, order, index)
+        return embedding_bag(rows.detach(), index, weights.detach())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
+        rows, weights, order, index = ctx.saved_tensors
+        spread = grad.index_select(0, order // index.shape[1])
+        grad_weights = torch.linalg.vecdot(spread, rows)[index].float()
+        return spread.mul_(weights.flatten()[order, None].to(grad.dtype)), grad_weights, None, None
+
+
+def path_with_own_backward(logits: Tensor, tokens: Tensor, k: int, options: Any, gate: Callable[..., Pair]) -> Pair:
+    weights, ids = gate(logits, k, **options)
+    order = ids.flatten().argsort(stable=True)
+    index = invert(order).view(ids.shape)
+    result = _Combine.apply(_Select.apply(tokens, order, index), weights, order, index)
+    return result, count(ids.flatten(), logits.shape[1])
+
+
 def _gated(rows: Tensor) -> Tensor:
     gates, values = rows.chunk(2, -1)
     return functional.silu(gates) * values

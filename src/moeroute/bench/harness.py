@@ -105,10 +105,12 @@ def _checked_contenders(
             continue
         if found is None:
             continue
-        if found.shape == expected.shape and (found - expected).norm() <= _PEER_TOLERANCE * expected.norm():
+        if _agree(found, expected):
             contenders[peer.name] = calls
         else:
             dissenters.append(peer.name)
+    if not _agree(_fingerprint(workload, batch, contenders[OURS][0]), expected):
+        raise CheckError(f"{case} no longer gives the same result: a peer may have changed its inputs")
     if dissenters and len(contenders) == 1 and (case.backward or case.compiled):
         raise CheckError(f"{case} agrees with none of {', '.join(dissenters)}")
     return contenders, left_out | dict.fromkeys(dissenters, "gives a different result")
@@ -126,10 +128,16 @@ def _calls(prepare: Callable[[Batch], Call | None], compiled: bool, batches: Seq
 
 
 def _fingerprint(workload: Workload, batch: Batch, call: Call) -> Tensor:
-    """Some rows of the result and of each gradient. Each is sorted, since a peer may break ties in any way."""
+    """Some rows of the result and of each gradient. Rows of experts are sorted: a peer may break ties in any way."""
     result = call()
     parts = [workload.essence(batch, transforms.first(result)), *(result[1:] if batch.case.backward else ())]
-    return torch.cat([sample(part.reshape(-1, part.shape[-1])).double().sort().values.flatten() for part in parts])
+    samples = [sample(torch.atleast_2d(part).flatten(0, -2)).double() for part in parts]
+    widths = (batch.model.experts, batch.model.k)
+    return torch.cat([(rows.sort().values if rows.shape[1] in widths else rows).flatten() for rows in samples])
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    return found.shape == expected.shape and bool((found - expected).norm() <= _PEER_TOLERANCE * expected.norm())
 
 
 def _copy(batch: Batch, moved_bytes: int) -> Call:

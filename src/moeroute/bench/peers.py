@@ -53,6 +53,11 @@ def _path(combine: Formulation, batch: Batch) -> Call:
     return partial(pytorch.path, batch.logits, batch.tokens, batch.model.k, batch.options, best_gate(batch), combine)
 
 
+def _path_with_own_backward(batch: Batch) -> Call | None:
+    arguments = batch.logits, batch.tokens, batch.model.k, batch.options, best_gate(batch)
+    return partial(pytorch.path_with_own_backward, *arguments) if batch.case.backward else None
+
+
 _CANN_GATES = ["cann_gate", "cann_gate_finished", "cann_gate_3d"]
 _UNPERMUTES = ["unpermute", "unpermute_out"]
 _EAGER_OR_COMPILED = [
@@ -60,6 +65,7 @@ _EAGER_OR_COMPILED = [
     Peer("topk+softmax", ["gate"], partial(_gate, pytorch.topk_softmax)),
     Peer("masked groups", ["gate"], partial(_gate, pytorch.masked_groups)),
     Peer("gathered groups", ["gate"], partial(_gate, pytorch.gathered_groups)),
+    Peer("own backward", ["path"], _path_with_own_backward),
     Peer("softmax+topk", _CANN_GATES, lambda b: partial(pytorch.cann_gate, *cann_gate_arguments(b))),
 ]
 _EAGER = [

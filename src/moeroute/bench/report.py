@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -13,8 +14,8 @@ from rich.text import Text
 from moeroute.bench.cases import dtype_name
 from moeroute.bench.results import COPY, OURS, Report, Result, Summary
 
-_SHORT_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_NUMERIC = {"T", "Ours", "Peer", "Ratio", "GB/s", "Copy", "Mean", "Worst", "Cases"}
+SHORT_TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_NUMERIC = {"T", "Ours", "Peer", "Ratio", "GB/s", "Copy", "Mean", "Worst", "MERE", "MARE", "t"}
 
 
 class Sheet(NamedTuple):
@@ -57,7 +58,7 @@ def result_line(result: Result) -> dict[str, str]:
     return {
         "Model": result.case.model.name,
         "T": str(result.case.tokens),
-        "Type": _SHORT_TYPES[dtype_name(result.case.dtype)],
+        "Type": SHORT_TYPES[result.case.dtype],
         "Ours": duration(ours),
         "Peer": "" if rival is None else duration(result.seconds[rival]),
         "Ratio": times(result.ratio()),
@@ -72,15 +73,15 @@ def titled(title: str, mode: str) -> str:
 
 
 def _summary_line(summary: Summary) -> dict[str, str]:
-    goal = summary.goal
+    goal, case = summary.goal, summary.worst_case
     return {
         "Work": titled(summary.title, summary.mode),
-        "Against": goal.against or "fastest",
+        "Against": goal.against,
         "Mean": times(summary.mean),
         "Worst": times(min(summary.ratios)),
         "Goal": "" if summary.met is None else " / ".join(f"{x:g}x" if x else "-" for x in (goal.mean, goal.worst)),
         "Met": {None: "", True: "yes", False: "no"}[summary.met],
-        "Worst case": str(summary.worst_case),
+        "Worst case": f"{case.model.name} T={case.tokens} {SHORT_TYPES[case.dtype]}",
     }
 
 
@@ -94,7 +95,7 @@ def _sheets(report: Report) -> Iterator[Sheet]:
     if reasons:
         yield Sheet("Peers left out", [{"Name": n, "Reason": why, "As in": str(c)} for (n, why), c in reasons.items()])
     if summaries := report.summaries():
-        yield Sheet("Speed-up: geometric mean and worst case", [_summary_line(summary) for summary in summaries])
+        yield Sheet("Speed-up: geometric mean and worst", [_summary_line(summary) for summary in summaries])
 
 
 def machine_line(machine: dict[str, Any]) -> str:

@@ -36,11 +36,12 @@ def _compile(function: Any, dynamic: bool, kind: Hashable) -> Callable[..., Any]
 
 
 def with_backward(call: Call, batch: Batch) -> Call:
-    """The new call returns the result, then the gradient of each floating positional argument."""
+    """The new call returns the result, then the gradient of each floating argument and module parameter."""
     arguments = [
         x.detach().requires_grad_() if isinstance(x, Tensor) and x.is_floating_point() else x for x in call.args
     ]
     leaves = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
+    leaves += [weight for x in arguments if isinstance(x, torch.nn.Module) for weight in x.parameters()]
     forward = partial(call.func, *arguments, **call.keywords)
 
     def step() -> tuple[Tensor, ...]:

@@ -12,6 +12,8 @@ from moeroute.bench.cases import Batch
 from moeroute.verify import accuracy, formulas
 from moeroute.verify.accuracy import Verdict
 
+CHECKED_ROWS = 256
+
 Call = partial[Any]
 """Gives the workload's result, alone or first in a tuple. Its floating positional arguments get gradients."""
 
@@ -35,7 +37,7 @@ class Workload(NamedTuple):
     """How many differently routed batches the smallest cases take in turn."""
 
 
-def sample(tensor: Tensor, most: int = 64) -> Tensor:
+def sample(tensor: Tensor, most: int = CHECKED_ROWS) -> Tensor:
     """Evenly spaced rows, the first and the last among them. Checking them all would take longer than timing."""
     count = tensor.shape[0]
     return tensor[torch.linspace(0, count - 1, min(count, most), dtype=torch.float64).long().to(tensor.device)]
