@@ -1,0 +1,3 @@
+from moeroute.cli import app
+
+app(prog_name="moeroute")

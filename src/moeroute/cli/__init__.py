@@ -1,0 +1,14 @@
+"""The `moeroute` command."""
+
+import typer
+
+from moeroute.cli import bench, check, demo
+
+app = typer.Typer(
+    help="Mixture-of-Experts routing for PyTorch: see it run, check it and time it on this machine.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_show_locals=False,
+)
+for command in (demo.demo, check.check, bench.bench):
+    app.command()(command)
