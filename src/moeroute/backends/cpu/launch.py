@@ -52,6 +52,10 @@ def parts(work: int, least: int) -> int:
     return 1 if work < 2 * least else min(torch.get_num_threads(), work // least)
 
 
+def should_stream(size: int) -> bool:
+    return size >= STREAMING_BYTES
+
+
 def workspace(count: int, size: int) -> Tensor | None:
     """Scratch of `size` bytes for each of `count` parts, or None where a kernel's stack will do."""
     return None if size <= STACK_WORKSPACE else empty(None, (count, size), torch.uint8)

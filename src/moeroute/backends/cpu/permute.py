@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from moeroute.backends.cpu.launch import BYTES_PER_THREAD, STREAMING_BYTES, kernel, parts
+from moeroute.backends.cpu.launch import BYTES_PER_THREAD, kernel, parts, should_stream
 from moeroute.backends.layout import dense, dense_index, dense_rows
 from moeroute.backends.protocol import Window
 
@@ -22,5 +22,5 @@ def permute(
     kernel("permute")(
         *(threads, 1, threads, tokens, stride * itemsize, tokens.shape[1] * itemsize),
         *(index, index.itemsize, count * k, k, *window),
-        *(dense(row_to_slot), offsets, experts, out, size >= STREAMING_BYTES),
+        *(dense(row_to_slot), offsets, experts, out, should_stream(size)),
     )

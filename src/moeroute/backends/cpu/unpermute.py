@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from moeroute.backends.cpu.launch import BYTES_PER_THREAD, FLOAT_CODES, STREAMING_BYTES, kernel, parts, workspace
+from moeroute.backends.cpu.launch import BYTES_PER_THREAD, FLOAT_CODES, kernel, parts, should_stream, workspace
 from moeroute.backends.cpu.limits import TERM_BYTES, TERMS_AHEAD, TERMS_PER_BATCH
 from moeroute.backends.layout import dense, dense_index, dense_rows
 from moeroute.backends.protocol import Addends, Window
@@ -26,7 +26,7 @@ def unpermute(
     terms = (TERMS_PER_BATCH + TERMS_AHEAD + 2 * k + 2) * TERM_BYTES
     kernel("unpermute", rows.dtype)(
         *(threads if launch else 0, 1, threads, workspace(threads, terms), terms, *dense_rows(rows), out.shape[1]),
-        *(index, index.itemsize, tokens, k, *window, *_with_code(weights), out, size >= STREAMING_BYTES),
+        *(index, index.itemsize, tokens, k, *window, *_with_code(weights), out, should_stream(size)),
         *(_NO_ADDENDS if addends is None else _addend_arguments(addends)),
     )
 
@@ -50,7 +50,7 @@ def unpermute_backward(
         *(threads, 1, threads, *dense_rows(grad_out), *((None, 0) if rows is None else dense_rows(rows))),
         *(grad_out.shape[1], index, index.itemsize, tokens * k, k, *window, *_with_code(weights)),
         *(dense(row_to_slot), next_slot, grad_rows, row_count, *_with_code(grad_weights)),
-        size >= STREAMING_BYTES,
+        should_stream(size),
     )
 
 
