@@ -48,7 +48,12 @@ def data_loader():
     route_and_check()  # The parent's pool is running when it forks.
     before = torch.get_num_threads()
     loader = torch.utils.data.DataLoader(
-        range(6), batch_size=None, collate_fn=route_and_check, num_workers=2, multiprocessing_context="fork", timeout=120
+        range(6),
+        batch_size=None,
+        collate_fn=route_and_check,
+        num_workers=2,
+        multiprocessing_context="fork",
+        timeout=120,
     )
     assert list(loader) == list(range(6)) and torch.get_num_threads() == before
 

@@ -67,7 +67,9 @@ def test_an_unwritable_cache_is_done_without(tmp_path):
 
 def test_importing_loads_no_compiler():
     heavy = {"numba", "llvmlite", "triton", "typer", "rich", "transformers", "torch._dynamo", "sympy"}
-    code = f"import sys, torch; before = set(sys.modules); import moeroute; print((set(sys.modules) - before) & {heavy})"
+    code = (
+        f"import sys, torch; before = set(sys.modules); import moeroute; print((set(sys.modules) - before) & {heavy})"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -1,12 +1,14 @@
 """Load balancing. Every function is stateless, so that a recomputed or evaluated batch counts nothing twice."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moeroute.backends.protocol import RENORMALIZE_EPSILON, SCORINGS, Backend
-from moeroute.backends.reference.scores import all_scores, widest_float
+from moeroute.backends.protocol import SCORINGS, Backend, LossInputs
+from moeroute.backends.reference.scores import widest_float
 from moeroute.checks import (
     BOOL,
     FLOATING,
@@ -20,7 +22,7 @@ from moeroute.checks import (
     check_shape,
     check_tensor,
 )
-from moeroute.dispatch import operator
+from moeroute.dispatch import Derivative, operator
 from moeroute.errors import invalid
 from moeroute.shortcut import shortcut
 
@@ -36,6 +38,7 @@ def expert_load(expert_ids: Tensor, num_experts: int) -> Tensor:
     return _count_slots(experts, expert_ids if expert_ids.dim() == 2 else expert_ids.reshape(-1, 1))
 
 
+@shortcut
 def load_balancing_loss(logits: Tensor, expert_ids: Tensor, *, scoring: str = "softmax") -> Tensor:
     """E * the sum over experts of (share of slots) * (mean normalised score): 1 when balanced.
 
@@ -46,22 +49,19 @@ def load_balancing_loss(logits: Tensor, expert_ids: Tensor, *, scoring: str = "s
     ids_shape = check_tensor("expert_ids", expert_ids, INTEGER, logits)
     if len(ids_shape) != len(shape) or ids_shape[:-1] != shape[:-1]:
         raise invalid("expert_ids", f"of shape {[*shape[:-1], 'k']}", list(ids_shape))
-    load = expert_load(expert_ids, shape[-1])
-    real = (expert_ids.long() != -1).any(-1)
-    scores = all_scores(_real_logits(logits, real), scoring)
-    share = load.to(scores.dtype) / load.sum().clamp(min=1)
-    per_token = (scores * share).sum(-1)
-    if scoring != "softmax":
-        per_token = per_token / (scores.sum(-1) + RENORMALIZE_EPSILON)
-    return _mean(per_token, real) * shape[-1]
+    ids = expert_ids.reshape(math.prod(shape[:-1]), ids_shape[-1])
+    load = expert_load(ids, shape[-1])
+    return _router_loss(_Scoring(scoring), logits.reshape(-1, shape[-1]), ids, None, load)[0].view(())
 
 
+@shortcut
 def z_loss(logits: Tensor, mask: Tensor | None = None) -> Tensor:
     """The mean squared logsumexp of `logits` [..., E], over the tokens where `mask` is true."""
     shape = _check_logits(logits)
     if mask is not None:
         check_shape("mask", mask, BOOL, shape[:-1], logits)
-    return _mean(_real_logits(logits, mask).logsumexp(-1).square(), mask)
+        mask = mask.reshape(-1)
+    return _router_loss(_Scoring("softmax"), logits.reshape(-1, shape[-1]), None, mask, None)[0].view(())
 
 
 def update_selection_bias(bias: Tensor, load: Tensor, rate: float) -> None:
@@ -85,20 +85,6 @@ def _check_logits(logits: Tensor) -> torch.Size:
     return shape
 
 
-def _real_logits(logits: Tensor, real: Tensor | None) -> Tensor:
-    """In float32 or wider, with padding zeroed so that a NaN there reaches neither the loss nor a gradient."""
-    if real is not None:
-        logits = logits.where(real.unsqueeze(-1), 0)
-    return logits.to(torch.promote_types(logits.dtype, torch.float32))
-
-
-def _mean(per_token: Tensor, real: Tensor | None) -> Tensor:
-    """Summed in float64, so that the way threads split the sum does not show. It is 0 where no token is real."""
-    if real is None:
-        return (per_token.sum(dtype=widest_float(per_token)) / max(per_token.numel(), 1)).to(per_token.dtype)
-    return (per_token.where(real, 0).sum(dtype=widest_float(per_token)) / real.sum().clamp(min=1)).to(per_token.dtype)
-
-
 class _Experts(NamedTuple):
     experts: int
 
@@ -108,3 +94,40 @@ def _count_slots(backend: Backend, spec: _Experts, ids: Tensor) -> Tensor:
     counts = backend.empty(ids, (spec.experts,), torch.int32)
     backend.count_slots(ids, counts)
     return counts
+
+
+class _Scoring(NamedTuple):
+    scoring: str
+
+
+def _save_loss(ctx: Any, spec: _Scoring, tensors: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> None:
+    ctx.mark_non_differentiable(outputs[1])
+    ctx.save_for_backward(*tensors, outputs[1])
+
+
+@operator(
+    "router_loss", Derivative(_save_loss, lambda ctx, grad, _: (_loss_backward(ctx.spec, *ctx.saved_tensors, grad),))
+)
+def _router_loss(
+    backend: Backend, spec: _Scoring, logits: Tensor, ids: Tensor | None, mask: Tensor | None, load: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    dtype = torch.float64 if logits.dtype is torch.float64 else torch.float32
+    loss, factor = backend.empty(logits, (1,), dtype), backend.empty(logits, (1,), dtype)
+    backend.router_loss(LossInputs(spec.scoring, logits, ids, mask, load), loss, factor)
+    return loss, factor
+
+
+@operator("router_loss_backward")
+def _loss_backward(
+    backend: Backend,
+    spec: _Scoring,
+    logits: Tensor,
+    ids: Tensor | None,
+    mask: Tensor | None,
+    load: Tensor | None,
+    factor: Tensor,
+    grad: Tensor,
+) -> Tensor:
+    grad_logits = backend.empty(logits, logits.shape, logits.dtype)
+    backend.router_loss_backward(LossInputs(spec.scoring, logits, ids, mask, load), factor, grad, grad_logits)
+    return grad_logits

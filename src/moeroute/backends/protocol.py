@@ -59,6 +59,16 @@ class Addends(NamedTuple):
     ids: Tensor | None
 
 
+class LossInputs(NamedTuple):
+    """The load-balancing loss has `ids` [T, k] and their `load` [E]. The z-loss has neither, and may have a `mask`."""
+
+    scoring: str
+    logits: Tensor
+    ids: Tensor | None
+    mask: Tensor | None
+    load: Tensor | None
+
+
 class Backend(Protocol):
     def empty(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """An uninitialised vector or matrix on the device of `like`."""
@@ -109,6 +119,12 @@ class Backend(Protocol):
 
     def count_slots(self, ids: Tensor, counts: Tensor) -> None:
         """counts[e] = how many of `ids` [T, k] equal e."""
+
+    def router_loss(self, inputs: LossInputs, loss: Tensor, factor: Tensor) -> None:
+        """loss[0] = factor[0] * the sum over real tokens of logsumexp squared, or of load . normalised scores."""
+
+    def router_loss_backward(self, inputs: LossInputs, factor: Tensor, grad: Tensor, grad_logits: Tensor) -> None:
+        """`grad` [1] is that of the loss. A token that is not real gets exactly 0."""
 
     def sort_slots(self, ids: Tensor, slot_to_row: Tensor, row_to_slot: Tensor) -> None:
         """Sort all slots of `ids` [T, k] stably by id, with no bound on the ids. Negative ids tie for last place."""

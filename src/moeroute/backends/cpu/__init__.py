@@ -6,6 +6,7 @@ The modules here choose and launch; `kernels` holds the kernels and `jit` what t
 from moeroute.backends.cpu.allocation import empty
 from moeroute.backends.cpu.experts import gated_experts, grouped_linear, router_logits
 from moeroute.backends.cpu.gate import gate, gate_backward
+from moeroute.backends.cpu.loss import router_loss, router_loss_backward
 from moeroute.backends.cpu.permute import permute
 from moeroute.backends.cpu.plan import count_slots, link_slots, make_plan, route, sort_slots
 from moeroute.backends.cpu.unpermute import unpermute, unpermute_backward
@@ -24,6 +25,8 @@ __all__ = [
     "permute",
     "route",
     "router_logits",
+    "router_loss",
+    "router_loss_backward",
     "sort_slots",
     "unpermute",
     "unpermute_backward",

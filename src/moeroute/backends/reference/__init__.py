@@ -5,6 +5,7 @@ from torch import Tensor
 
 from moeroute.backends.reference.experts import gated_experts, grouped_linear, grouped_outer, router_logits
 from moeroute.backends.reference.gate import gate, gate_backward
+from moeroute.backends.reference.loss import router_loss, router_loss_backward
 from moeroute.backends.reference.permute import permute
 from moeroute.backends.reference.plan import count_slots, link_slots, make_plan, route, sort_slots
 from moeroute.backends.reference.unpermute import unpermute, unpermute_backward
@@ -22,6 +23,8 @@ __all__ = [
     "permute",
     "route",
     "router_logits",
+    "router_loss",
+    "router_loss_backward",
     "sort_slots",
     "unpermute",
     "unpermute_backward",
