@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint stress
 
 demo: .venv/installed
 	$(BIN)/moeroute demo
@@ -11,6 +11,9 @@ test: lint
 
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow
+
+stress: .venv/installed
+	$(BIN)/pytest -n 2 -m slow tests/test_stress.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

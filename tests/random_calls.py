@@ -32,11 +32,14 @@ FEW_GATES = [
 
 
 class Draw:
-    """The choices of one call. `largest` bounds its sizes, and `gates` are the kernels that it may ask for."""
+    """The choices of one call. `largest` bounds its sizes, and `gates` are the kernels that it may ask for.
 
-    def __init__(self, random, device, largest, gates=FEW_GATES):
+    Another `variation` gives other values in tensors of the same shapes and layouts.
+    """
+
+    def __init__(self, random, device, largest, gates=FEW_GATES, variation=0):
         self.random, self.largest, self.gates = random, largest, gates
-        self.inputs = Inputs(device, random.randint(0, 2**32))
+        self.inputs = Inputs(device, random.randint(0, 2**31) + variation)
 
     def pick(self, *options):
         return self.random.choice(options)

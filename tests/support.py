@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from moeroute import backends
+from moeroute import backends, shortcut
 from moeroute.verify.accuracy import DTYPES
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
@@ -91,6 +91,7 @@ def guard_outputs(backend):
         storage = buffer.untyped_storage()[_GUARD_BYTES : _GUARD_BYTES + size]
         return like.new_empty(0, dtype=dtype).set_(storage, 0, shape)
 
+    shortcut.forget()  # A shortcut allocates for itself.
     with mock.patch.object(backends.load(backend), "empty", empty):
         yield
     for buffer, shape, dtype in buffers:

@@ -133,7 +133,7 @@ class _Select(torch.autograd.Function):
         return tokens.index_select(0, order // index.shape[1])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return functional.embedding_bag(ctx.saved_tensors[0], grad, mode="sum"), None, None
 
 
@@ -146,7 +146,7 @@ class _Combine(torch.autograd.Function):
         return embedding_bag(rows.detach(), index, weights.detach())
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         rows, weights, order, index = ctx.saved_tensors
         spread = grad.index_select(0, order // index.shape[1])
         grad_weights = torch.linalg.vecdot(spread, rows)[index].float()

@@ -51,13 +51,21 @@ def measure(
     """The result for plain calls and, on CUDA, a second for graph replay. Each is timed for at least `seconds`."""
     workload = workloads[case.work]
     batches = _batches(case, workload, device)
+    verdict = workload.judge(batches[0], workload.prepare(batches[0])())
+    if not verdict.passed:
+        raise CheckError(f"{case} misses the accuracy standard: {verdict}")
     with torch._dynamo.config.patch(recompile_limit=_GRAPHS_PER_FUNCTION):
-        contenders, left_out = _checked_contenders(workload, [p for p in peers if case.work in p.works], batches)
+        ours = _calls(workload.prepare, case.compiled, batches)
+        expected = _fingerprint(workload, batches[0], ours[0])
+        theirs, left_out = _agreeing_peers(workload, [p for p in peers if case.work in p.works], batches, expected)
+        contenders = {OURS: ours} | theirs
         moved = None
         if workload.moved_rows is not None and not case.backward:
             moved = workload.moved_rows(batches[0]) * case.model.hidden * case.dtype.itemsize
             contenders[COPY] = [_copy(batch, moved) for batch in batches]
         modes = {"calls": {name: timing.plain_sampler(calls, device) for name, calls in contenders.items()}}
+        if not _agree(_fingerprint(workload, batches[0], ours[0]), expected):
+            raise CheckError(f"{case} gives another result once warm, or a peer has changed its inputs")
         if device.type == "cuda":
             graphs = {name: timing.graph_sampler(calls, device) for name, calls in contenders.items()}
             if graphs[OURS] is not None:
@@ -85,17 +93,12 @@ def _batches(case: Case, workload: Workload, device: torch.device) -> list[Batch
     return [Batch(case, device, seed, activations) for seed in range(max(2, min(most, most**2 // (4 * case.tokens))))]
 
 
-def _checked_contenders(
-    workload: Workload, peers: Sequence[Peer], batches: Sequence[Batch]
+def _agreeing_peers(
+    workload: Workload, peers: Sequence[Peer], batches: Sequence[Batch], expected: Tensor
 ) -> tuple[dict[str, list[Call]], dict[str, str]]:
-    """moeroute must meet the accuracy standard, and each peer must then agree with it, gradients included."""
+    """The calls of each peer that gives moeroute's result and gradients, and the reason that each other is left out."""
     batch, case = batches[0], batches[0].case
-    verdict = workload.judge(batch, workload.prepare(batch)())
-    if not verdict.passed:
-        raise CheckError(f"{case} misses the accuracy standard: {verdict}")
-    contenders = {OURS: _calls(workload.prepare, case.compiled, batches)}
-    expected = _fingerprint(workload, batch, contenders[OURS][0])
-    left_out, dissenters = {}, []
+    contenders, left_out, dissenters = {}, {}, []
     for peer in peers:
         try:
             calls = _calls(peer.prepare, peer.compiled, batches)
@@ -109,9 +112,7 @@ def _checked_contenders(
             contenders[peer.name] = calls
         else:
             dissenters.append(peer.name)
-    if not _agree(_fingerprint(workload, batch, contenders[OURS][0]), expected):
-        raise CheckError(f"{case} no longer gives the same result: a peer may have changed its inputs")
-    if dissenters and len(contenders) == 1 and (case.backward or case.compiled):
+    if dissenters and not contenders and (case.backward or case.compiled):
         raise CheckError(f"{case} agrees with none of {', '.join(dissenters)}")
     return contenders, left_out | dict.fromkeys(dissenters, "gives a different result")
 

@@ -2,6 +2,7 @@
 
 import enum
 import importlib.util
+import math
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -48,6 +49,12 @@ def _parse_shape(text: str) -> Model:
     if not k <= experts <= MAX_EXPERTS:
         raise typer.BadParameter(f"must have k <= E <= {MAX_EXPERTS}, but was {text!r}", param_hint="--shape")
     return Model(",".join(map(str, sizes)), experts, k, hidden, intermediate)
+
+
+def _check_number(value: float) -> float:
+    if math.isnan(value):
+        raise typer.BadParameter("must be a number")
+    return value
 
 
 def _check_output(path: Path | None) -> Path | None:
@@ -101,8 +108,12 @@ def bench(
     ] = None,
     device: Device = "cpu",
     compiled: Annotated[bool, Option("--compiled", help="Add peers under torch.compile. Slow to start.")] = False,
-    seconds: Annotated[float, Option(metavar="S", min=0, max=3600, help="Least time for each case.")] = 0.3,
-    memory: Annotated[float, Option(metavar="GIB", min=0, help="Skip cases that would need more.")] = 8,
+    seconds: Annotated[
+        float, Option(metavar="S", min=0, callback=_check_number, help="Least time for each case.")
+    ] = 0.3,
+    memory: Annotated[
+        float, Option(metavar="GIB", min=0, callback=_check_number, help="Skip cases that would need more.")
+    ] = 8,
     json: Annotated[
         Path | None, Option(metavar="FILE", dir_okay=False, callback=_check_output, help="Write every timing.")
     ] = None,

@@ -19,4 +19,4 @@ def _select_device(name: str) -> str:
     return name
 
 
-Device = Annotated[str, typer.Option(callback=_select_device, help="cpu, cuda or cuda:N.")]
+Device = Annotated[str, typer.Option(metavar="NAME", callback=_select_device, help="cpu, cuda or cuda:N.")]
