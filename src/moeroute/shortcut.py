@@ -24,7 +24,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards  # type: ignore[attr-defined]
+from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad  # noqa: F401 (the wrappers use it)
 
 from moeroute.backends import forced  # noqa: F401
@@ -157,7 +157,8 @@ def _miss(
     entry.misses = misses = entry.misses + 1
     if misses < _FIRST_RECORDED_CALL or misses & (misses - 1):  # Ever more seldom, if recording does not help.
         return function(*arguments, **options)
-    recorder.steps = steps = []
+    steps: list[Allocation | Step] = []
+    recorder.steps = steps
     try:
         result = function(*arguments, **options)
         repeatable = bool(recorder.steps)

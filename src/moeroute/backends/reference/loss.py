@@ -14,10 +14,7 @@ def router_loss(inputs: LossInputs, loss: Tensor, factor: Tensor) -> None:
     else:
         scores = all_scores(logits, inputs.scoring)
         terms = (scores * inputs.load).sum(-1) / (scores.sum(-1) + RENORMALIZE_EPSILON)
-    average(inputs, terms, _real_tokens(inputs), loss, factor)
-
-
-def average(inputs: LossInputs, terms: Tensor, real: Tensor, loss: Tensor, factor: Tensor) -> None:
+    real = _real_tokens(inputs)
     share = real.sum(dtype=terms.dtype).clamp_(min=1).reciprocal_()
     if inputs.load is not None:
         share *= inputs.load.shape[0] / inputs.load.sum(dtype=terms.dtype).clamp_(min=1)

@@ -79,7 +79,7 @@ def build(dtype: str, scoring: str) -> Callable[..., None]:
             peak = row_peak(kind, size, row, experts) if softmax else full(F32, 0, 0)
             for choice in range(0, k, 16):
                 scores_and_slopes(scores + 4 * choice, slopes + 4 * choice, peak)
-            chosen_total = weighted = 0.0
+            chosen_total = weighted = full(F64, 0, 0)
             for choice in range(k):
                 if 0 <= read(I32, chosen, choice) < experts:
                     chosen_score = full(F64, 0, read(F32, scores, choice))
