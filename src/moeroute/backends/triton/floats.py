@@ -1,0 +1,53 @@
+"""Loads, stores and sums that give the same bits for every tile shape, and the same rounding in the interpreter."""
+
+import triton
+import triton.language as tl
+
+from moeroute.backends.triton.launch import INTERPRETED
+
+
+@triton.jit
+def load_float(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """As float32; 0 where `mask` is false."""
+    values = tl.load(pointers, mask, other=0.0)
+    if INTERPRETED and values.dtype == tl.bfloat16:  # The interpreter gets subnormals wrong.
+        values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return values.to(tl.float32)
+
+
+@triton.jit
+def store_float(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Round float32 `values` to nearest, ties to even."""
+    if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:  # The interpreter truncates.
+        bits = values.to(tl.uint32, bitcast=True)
+        rounded = tl.where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
+        values = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    tl.store(pointers, values, mask)
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """Within 1 ulp, in one instruction. A division takes five, to cope with divisors near the ends of the range."""
+    if INTERPRETED:
+        result = 1 / x
+    else:
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    return result
+
+
+@triton.constexpr_function
+def log2(power: int) -> int:
+    return power.bit_length() - 1
+
+
+@triton.jit
+def in_pairs(matrix: tl.tensor) -> tl.tensor:
+    return tl.reshape(matrix, (matrix.shape[0], matrix.shape[1] // 2, 2))
+
+
+@triton.jit
+def sum_pairwise(matrix: tl.tensor) -> tl.tensor:
+    """Row sums, as a column. `tl.sum` adds in an order that depends on how the tile is spread over threads."""
+    for _ in tl.static_range(log2(matrix.shape[1])):
+        matrix = tl.sum(in_pairs(matrix), 2)
+    return matrix

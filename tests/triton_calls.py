@@ -1,0 +1,106 @@
+"""Public calls that between them reach every Triton kernel and each of its options, with hostile indices.
+
+Each entry takes an `Inputs` and returns the call. As a script, this makes them all on the GPU, for compute-sanitizer.
+"""
+
+from functools import partial
+
+import torch
+from torch import bfloat16, float16, float32, int32, int64
+
+import moeroute
+from moeroute import Groups, ascend
+from support import LAYOUTS, Inputs
+
+DEEPSEEK = {"scoring": "sigmoid", "renormalize": True, "scale": 2.5, "groups": Groups(8, 4, 2)}
+
+
+def hostile(inputs, end, *shape, dtype=int32):
+    extremes = [-1, end, torch.iinfo(dtype).min, torch.iinfo(dtype).max]
+    return inputs.sprinkle(inputs.integers(0, end, *shape, dtype=dtype), extremes)
+
+
+def with_gradients(function, *leaves):
+    def call():
+        result = function(*leaves)
+        result = result if isinstance(result, torch.Tensor) else result[0]
+        return result.detach(), *torch.autograd.grad(result, leaves, result.detach())
+
+    for leaf in leaves:
+        leaf.requires_grad_()
+    return call
+
+
+def gating(count, experts, k, dtype, inputs, function=moeroute.gate, extras=(), backward=False, **options):
+    tensors = {
+        "bias": inputs.normal(experts, spread=0.1),
+        "mask": inputs.flags(count),
+        "expert_ids": hostile(inputs, experts, count, k, dtype=int64),
+    }
+    call = partial(function, k=k, **options, **{name: tensors[name] for name in extras})
+    logits = inputs.normal(count, experts, dtype=dtype)
+    return with_gradients(call, logits) if backward else partial(call, logits)
+
+
+def cann_gating(count, experts, k, inputs):
+    logits = inputs.normal(count, experts, dtype=float16)
+    return partial(moeroute.moe_gating_top_k_softmax, logits, inputs.flags(count), k)
+
+
+def planning(count, experts, dtype, inputs, function=moeroute.make_plan, **options):
+    return partial(function, hostile(inputs, experts, count, 3, dtype=dtype), experts, **options)
+
+
+def moving_rows(k, hidden, dtype, inputs, layout="contiguous", zero_tail=True):
+    plan = moeroute.make_plan(hostile(inputs, 8, 33, k), 8, align=4)
+
+    def there_and_back(tokens, weights):
+        return moeroute.unpermute(moeroute.permute(tokens, plan, zero_tail=zero_tail), plan, weights)
+
+    return with_gradients(there_and_back, LAYOUTS[layout](inputs.normal(33, hidden, dtype=dtype)), inputs.normal(33, k))
+
+
+def cann_permuting(count, dtype, inputs):
+    tokens, ids = inputs.integers(0, 100, count, 2048, dtype=torch.int8), hostile(inputs, 8, count, 3, dtype=dtype)
+    return partial(moeroute.moe_token_permute_with_ep, tokens, ids, (5, 50))
+
+
+def finalizing(inputs):
+    index, ids = hostile(inputs, 66, 66), hostile(inputs, 8, 33, 2)
+    leaves = [inputs.normal(rows, 1024, dtype=bfloat16) for rows in (66, 33, 33, 8)]
+    return with_gradients(lambda *x: ascend.npu_moe_finalize_routing(*x, index, ids), *leaves, inputs.normal(33, 2))
+
+
+CALLS = {
+    "gate of few tokens": partial(gating, 33, 128, 8, bfloat16, renormalize=True, backward=True),
+    "gate of many tokens": partial(gating, 9001, 128, 8, float32),
+    "gate of odd width": partial(gating, 9001, 77, 4, float16, scoring="sqrt_softplus", extras=["mask"], backward=True),
+    "grouped gate": partial(gating, 4099, 256, 8, bfloat16, extras=["bias"], backward=True, **DEEPSEEK),
+    "gate with padded groups": partial(gating, 33, 60, 4, float32, groups=Groups(3, 2, 1)),
+    "replayed gate": partial(gating, 33, 60, 4, float32, extras=["expert_ids"], backward=True),
+    "widest tile": partial(gating, 3, 8192, 20, float32),
+    "sorting gate": partial(gating, 5, 999, 100, bfloat16, renormalize=True, backward=True),
+    "merging gate": partial(gating, 3, 9000, 4, float32, extras=["bias"], groups=Groups(36, 4, 2)),
+    "CANN gate": partial(cann_gating, 33, 64, 8),
+    "route": partial(gating, 7, 128, 8, bfloat16, function=moeroute.route, capacity=2, align=4),
+    "grouped route": partial(gating, 3, 256, 8, float32, function=moeroute.route, extras=["bias", "mask"], **DEEPSEEK),
+    "plan in one launch": partial(planning, 33, 60, int32),
+    "plan in two launches": partial(planning, 700, 60, int64, local_experts=range(7, 30), capacity=20, align=8),
+    "plan in three launches": partial(planning, 3001, 128, int32),
+    "plan of many experts": partial(planning, 700, 65_536, int32),
+    "load": partial(planning, 700, 60, int32, function=moeroute.expert_load),
+    "load of many experts": partial(planning, 700, 2304, int64, function=moeroute.expert_load),
+    "rows": partial(moving_rows, 8, 2880, bfloat16),
+    "float32 rows": partial(moving_rows, 20, 1024, float32, zero_tail=False),
+    "odd rows": partial(moving_rows, 16, 1001, float16),
+    "short misaligned rows": partial(moving_rows, 2, 24, bfloat16, layout="odd_offset"),
+    "CANN permute": partial(cann_permuting, 33, int64),
+    "CANN permute of many tokens": partial(cann_permuting, 3001, int32),
+    "repeated rows with addends": finalizing,
+}
+
+if __name__ == "__main__":
+    for prepare in CALLS.values():
+        prepare(Inputs(torch.device("cuda")))()
+    torch.cuda.synchronize()
+    print(f"made {len(CALLS)} calls")
