@@ -59,3 +59,9 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def one_thread(set_threads):
+    """For many short calls: while other tests keep the cores busy, each threaded one waits a whole time slice."""
+    set_threads(1)

@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,6 +26,8 @@ from moeroute.bench import (
     pytorch_peers,
 )
 from moeroute.bench.formulations import embedding_bag
+
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 CPU = torch.device("cpu")
 PLAIN = Model.unnamed(16, 2, 64, 32)
@@ -87,3 +90,15 @@ def test_a_report_rates_us_against_the_fastest_peer_and_keeps_text_as_text(tmp_p
     assert "| 7 | fp32 | 2 s | 1 s | 0.50x | 4 | 50% | b |" in (tmp_path / "out.md").read_text()
     assert json.loads((tmp_path / "out.json").read_text())["rows"][0]["results"][1]["fastest_peer"] == "b"
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_way_in_that_the_sweep_times_agrees_with_its_peers(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "benchmarks")
+    from entry_points import PEERS, WITH_GROUPS, WITHOUT_GRADIENT
+    from entry_points import WORKLOADS as WAYS_IN
+
+    for work in sorted(set(WAYS_IN) - set(WORKLOADS)):
+        model = GROUPED if work in WITH_GROUPS else PLAIN
+        case = Case(work, model, 100, torch.float32, backward=work not in WITHOUT_GRADIENT)
+        (result,) = measure(case, PEERS, CPU, 0, WAYS_IN)
+        assert not result.left_out and result.ratio() > 0, case

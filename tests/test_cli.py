@@ -10,6 +10,8 @@ from typer.testing import CliRunner
 from moeroute import backends, shortcut
 from moeroute.cli import app
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 
 def invoke(*arguments):
     return CliRunner().invoke(app, [str(argument) for argument in arguments], env={"COLUMNS": "80"})

@@ -91,7 +91,7 @@ def noise(shape: Sequence[int], dtype: torch.dtype, device: torch.device, seed: 
     if repeats:
         values[: values.numel() - rest].view(repeats, -1).copy_(pattern)
     values[values.numel() - rest :] = pattern[:rest]
-    return values.view(*shape)
+    return values.view(tuple(shape))
 
 
 @functools.lru_cache(maxsize=1)
