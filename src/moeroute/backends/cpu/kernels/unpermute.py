@@ -1,8 +1,8 @@
 """The weighted sum of each token's rows.
 
 The slots of a batch of tokens are first turned into a list of terms, (address, weight), without the skipped ones. The
-sum then has no branch, and while it reads one term it prefetches the same columns of a later one: rows are scattered
-and short, so the processor's own prefetcher starts too late.
+sum then has no branch, and can prefetch a fixed number of bytes ahead, on into the next token's rows. Rows are
+scattered and short, so the processor's own prefetcher starts too late.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from moeroute.backends.cpu.jit.memory import fence, prefetch, read, read_index, 
 from moeroute.backends.cpu.jit.target import NATIVE_LANES
 from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.values import F32, I32, I64, Value, branch, fma, full
-from moeroute.backends.cpu.limits import LINE, TERM_BYTES, TERMS_AHEAD, TERMS_PER_BATCH
+from moeroute.backends.cpu.limits import LINE, PREFETCH_BYTES, TERM_BYTES, TERMS_AHEAD, TERMS_PER_BATCH
 
 
 @traced
@@ -35,11 +35,11 @@ def build(dtype: str) -> Callable[..., None]:
         return [full(F32, 16, 0)] * (lines * per_line)
 
     @traced
-    def accumulate(sums: Sequence[Value], term: Value, later: Value, offset: Value, count: Any = None) -> list[Value]:
+    def accumulate(sums: Sequence[Value], term: Value, offset: Value, later: Value, lead: Value, count: Any = None) -> list[Value]:
         address, weight = read(I64, term, 0) + offset, read(F32, term + 8, 0)
-        upcoming, values = read(I64, later, 0) + offset, []
+        upcoming, values = read(I64, term + later, 0) + lead, []
         for line in range(0, len(sums) // per_line * LINE, LINE):
-            prefetch(upcoming + line, 2)
+            prefetch(upcoming + line)
             values += load_line(kind, address + line, count)
         return [fma(value, weight, partial) for value, partial in zip(values, sums, strict=True)]
 
@@ -54,18 +54,24 @@ def build(dtype: str) -> Callable[..., None]:
         branch(streaming, lambda: write_all(stream), lambda: write_all(store, count))
 
     @inlined
-    def sum_terms(out: int, first: int, last: int, ahead: int, left: int, right: int, streaming: bool) -> None:
+    def sum_terms(out: int, first: int, last: int, row_size: int, left: int, right: int, streaming: bool) -> None:
+        terms = (last - first) // TERM_BYTES
+        distance, ahead = max(block, PREFETCH_BYTES // max(terms, 1) & -LINE), terms
+        if distance >= row_size:
+            distance, ahead = row_size, max(terms, PREFETCH_BYTES // row_size)
+        ahead = min(ahead, TERMS_AHEAD) * TERM_BYTES
         offset = left
         while offset + block <= right:
-            sums = zeros(lines)
+            sums, lead = zeros(lines), offset + distance
+            later, lead = (0, lead) if lead < row_size else (ahead, lead - row_size)
             for term in range(first, last, TERM_BYTES):
-                sums = accumulate(sums, term, term + ahead, offset)
+                sums = accumulate(sums, term, offset, later, lead)
             finish(out + offset, sums, streaming)
             offset += block
         while offset < right:
             rest, count = zeros(1), min(LINE, right - offset) // size
             for term in range(first, last, TERM_BYTES):
-                rest = accumulate(rest, term, term + ahead, offset, count)
+                rest = accumulate(rest, term, offset, ahead, max(0, offset + distance - row_size), count)
             finish(out + offset, rest, streaming and count * size == LINE, count)
             offset += LINE
 
@@ -103,7 +109,6 @@ def build(dtype: str) -> Callable[..., None]:
         blocks = (row_size + block - 1) // block
         first_token, left = divmod(tokens * blocks * begin // parts, blocks)
         last_token, right = divmod(tokens * blocks * end // parts - 1, blocks)
-        ahead = min(TERMS_AHEAD, max(k, 4096 // row_size))
         token = first_token
         while token <= last_token:
             batch, count = token, 0
@@ -123,7 +128,7 @@ def build(dtype: str) -> Callable[..., None]:
                     count = _add_term(terms, count, skip2 + token * row_size, 1, 1)
                 write(I32, ends, token - batch, count)
                 token += 1
-            for spare in range(count, count + ahead):
+            for spare in range(count, count + TERMS_AHEAD):
                 _add_term(terms, spare, read(I64, terms + max(0, count - 1) * TERM_BYTES, 0), 0, 0)
 
             first = terms
@@ -132,7 +137,7 @@ def build(dtype: str) -> Callable[..., None]:
                 from_column = left * block if current == first_token else 0
                 to_column = min(row_size, (right + 1) * block) if current == last_token else row_size
                 aligned = streaming != 0 and row & (LINE - 1) == 0
-                sum_terms(row, first, last, ahead * TERM_BYTES, from_column, to_column, aligned)
+                sum_terms(row, first, last, row_size, from_column, to_column, aligned)
                 first = last
         if streaming:
             fence()

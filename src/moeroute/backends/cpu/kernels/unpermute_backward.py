@@ -10,7 +10,7 @@ from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.values import F32, F64, I32, Value, branch, fma, full, pairwise, where
 from moeroute.backends.cpu.kernels.functions import total
 from moeroute.backends.cpu.kernels.rows import zero_unused_rows
-from moeroute.backends.cpu.limits import LINE
+from moeroute.backends.cpu.limits import LINE, PREFETCH_BYTES
 
 
 def build(dtype: str) -> Callable[..., None]:
@@ -42,7 +42,7 @@ def build(dtype: str) -> Callable[..., None]:
         for line in range(lines):
             at = offset + line * LINE
             grads = load_line(kind, grad + at, count)
-            prefetch(upcoming + at, 2)
+            prefetch(upcoming + line * LINE)
             factors = load_line(kind, where(row == 0, grad, row) + at, count)
             for i, (x, y) in enumerate(zip(grads, factors, strict=True), line * per_line):
                 dots[i] = fma(x, y, dots[i])
@@ -127,11 +127,14 @@ def build(dtype: str) -> Callable[..., None]:
                 upcoming = upcoming if rows else grad + grad_stride
                 aligned = streaming != 0 and grad_row & (LINE - 1) == 0
                 dots, whole = zeros(4), row_size & -block
+                distance = min(row_size, PREFETCH_BYTES // 2)
                 for offset in range(0, whole, block):
-                    dots = step(lines, dots, grad, row, upcoming, grad_row, weight, offset, aligned)
+                    lead = offset + distance
+                    lead += (row or grad) if lead < row_size else upcoming - row_size
+                    dots = step(lines, dots, grad, row, lead, grad_row, weight, offset, aligned)
                 for offset in range(whole, row_size, LINE):
                     count = min(LINE, row_size - offset) // size
-                    dots = step(1, dots, grad, row, upcoming, grad_row, weight, offset, False, count)
+                    dots = step(1, dots, grad, row, upcoming + offset, grad_row, weight, offset, False, count)
                 dot = dot_total(dots)
             if grad_weights:
                 write_float(grad_weights_code, grad_weights, slot, dot)
