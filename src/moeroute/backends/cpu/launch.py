@@ -17,7 +17,7 @@ from moeroute.shortcut import step
 FLOAT_CODES = {getattr(torch, name): code for code, name in enumerate(FLOAT_TYPES)}
 
 BYTES_PER_THREAD = 128 << 10  # Less is moved sooner than another thread wakes.
-STREAMING_BYTES = 16 << 20  # An output this large has left the caches before anything reads it.
+STREAMING_BYTES = 24 << 20  # An output this large has left the caches before anything reads it.
 
 _METH_FASTCALL = 0x80
 _NAME = ctypes.c_char_p(b"moeroute_kernel")

@@ -17,7 +17,8 @@ def permute(
     experts = 0
     if offsets is not None:
         offsets, experts = offsets.contiguous(), offsets.numel()
-        row_to_slot = row_to_slot if experts else None
+        if not experts:
+            row_to_slot = offsets = None
     threads = parts(size, BYTES_PER_THREAD)
     kernel("permute")(
         *(threads, 1, threads, tokens, stride * itemsize, tokens.shape[1] * itemsize),

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
-from moeroute.backends.cpu.jit.memory import copy_bytes, fence, read, read_index
+from moeroute.backends.cpu.jit.memory import fence, read, read_index
 from moeroute.backends.cpu.jit.values import I32
-from moeroute.backends.cpu.kernels.rows import stream_bytes, zero_unused_rows
+from moeroute.backends.cpu.kernels.rows import copy_row, zero_unused_rows
+
+_LONG_ROW = 512  # Bytes from which a copy costs far more than every thread reading every index.
 
 
 def build() -> Callable[..., None]:
@@ -27,19 +29,20 @@ def build() -> Callable[..., None]:
         out: int,
         streaming: int,
     ) -> None:
-        for part in range(begin, end):
-            first = part * slots // parts
-            token, choice = divmod(first, max(k, 1))
-            for slot in range(first, (part + 1) * slots // parts):
-                position = read_index(index, itemsize, slot)
-                if start <= position < stop:
-                    if streaming:
-                        stream_bytes(out + (position - start) * row_size, tokens + token * stride, row_size)
-                    else:
-                        copy_bytes(out + (position - start) * row_size, tokens + token * stride, row_size)
-                token, choice = (token + 1, 0) if choice + 1 == k else (token, choice + 1)
-            if row_to_slot:
-                rows = min(stop - start, read(I32, offsets, experts - 1)) if offsets else stop - start
+        rows = max(0, min(stop - start, read(I32, offsets, experts - 1))) if offsets else stop - start
+        first, last, low, high = begin * slots // parts, end * slots // parts, start, stop
+        if not streaming and row_size >= _LONG_ROW:
+            # While the output stays in the caches, threads that write neighbouring rows take lines from each other.
+            first, last, low = 0, slots, start + begin * rows // parts
+            high = stop if end == parts else start + end * rows // parts
+        token, choice = divmod(first, max(k, 1))
+        for slot in range(first, last):
+            position = read_index(index, itemsize, slot)
+            if low <= position < high:
+                copy_row(out + (position - start) * row_size, tokens + token * stride, row_size, streaming)
+            token, choice = (token + 1, 0) if choice + 1 == k else (token, choice + 1)
+        if row_to_slot:
+            for part in range(begin, end):
                 zero_unused_rows(part, parts, out, row_size, row_to_slot, rows)
         if streaming:
             fence()

@@ -1,21 +1,32 @@
 """Writing whole rows of bytes."""
 
-from moeroute.backends.cpu.jit.memory import copy_bytes, fill_bytes, load, read, stream
+from moeroute.backends.cpu.jit.memory import copy_bytes, fill_bytes, load, read, store, stream
 from moeroute.backends.cpu.jit.tracing import inlined
 from moeroute.backends.cpu.jit.values import I32
 from moeroute.backends.cpu.limits import LINE
 
+_STRING_COPY_BYTES = 8192  # From here on the C library's string instruction has paid for its start.
+
 
 @inlined
-def stream_bytes(destination: int, source: int, size: int) -> None:
-    head = min(size, -destination & (LINE - 1))
+def copy_row(destination: int, source: int, size: int, streaming: int) -> None:
+    if size < LINE or (size >= _STRING_COPY_BYTES and not streaming):
+        copy_bytes(destination, source, size)
+        return
+    head = -destination & (LINE - 1)
     tail = head + ((size - head) & -LINE)
-    if head:
-        copy_bytes(destination, source, head)
-    for offset in range(head, tail, LINE):
-        stream(destination + offset, load(I32, 16, source + offset))
-    if tail < size:
-        copy_bytes(destination + tail, source + tail, size - tail)
+    if streaming:  # The ends share lines with other rows, and must not overlap what is streamed.
+        if head:
+            copy_bytes(destination, source, head)
+        for offset in range(head, tail, LINE):
+            stream(destination + offset, load(I32, 16, source + offset))
+        if tail < size:
+            copy_bytes(destination + tail, source + tail, size - tail)
+    else:
+        store(destination, load(I32, 16, source))
+        for offset in range(head, tail, LINE):
+            store(destination + offset, load(I32, 16, source + offset))
+        store(destination + size - LINE, load(I32, 16, source + size - LINE))
 
 
 @inlined

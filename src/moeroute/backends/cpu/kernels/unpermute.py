@@ -35,7 +35,9 @@ def build(dtype: str) -> Callable[..., None]:
         return [full(F32, 16, 0)] * (lines * per_line)
 
     @traced
-    def accumulate(sums: Sequence[Value], term: Value, offset: Value, later: Value, lead: Value, count: Any = None) -> list[Value]:
+    def accumulate(
+        sums: Sequence[Value], term: Value, offset: Value, later: Value, lead: Value, count: Any = None
+    ) -> list[Value]:
         address, weight = read(I64, term, 0) + offset, read(F32, term + 8, 0)
         upcoming, values = read(I64, term + later, 0) + lead, []
         for line in range(0, len(sums) // per_line * LINE, LINE):
