@@ -6,6 +6,7 @@ python benchmarks/sweep.py growth
 
 import itertools
 import math
+import os
 import random
 import time
 from pathlib import Path
@@ -132,6 +133,7 @@ def peak_bytes(case):
 @app.command()
 def growth(work: Works = None):
     """Compare time and peak memory at 30,000 and 300,000 tokens. Exits with 1 if either grows faster than the job."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler logs each start and stop.
     lines = []
     for name in known_works(work):
         for backward in [False] if name in WITHOUT_GRADIENT else [False, True]:

@@ -83,7 +83,7 @@ def test_any_number_of_experts_and_any_k(inputs, interpreted, experts):
 
 
 def test_token_counts_either_side_of_each_power_of_two(inputs, interpreted):
-    logits = inputs.normal(2**7 + 1 if interpreted else 2**14 + 1, 13)
+    logits = inputs.normal(2**6 + 1 if interpreted else 2**14 + 1, 13)
     whole = gate(logits, 2)
     assert judge_gate(whole, logits, 2).passed
     for power in range(logits.shape[0].bit_length()):

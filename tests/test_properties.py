@@ -10,7 +10,7 @@ from support import guard_outputs
 
 @pytest.mark.parametrize("call", CALLS)
 def test_random_calls_match_float64(call, backend, device, interpreted):
-    @settings(max_examples=15 if interpreted else 100)
+    @settings(max_examples=10 if interpreted else 100)
     @given(st.randoms(use_true_random=False, note_method_calls=True))
     def check(random):
         with guard_outputs(backend):

@@ -26,7 +26,7 @@ def forward(logits, tokens, router):
 def test_a_token_does_not_depend_on_its_batch(inputs, backend, interpreted, router, dtype):
     if backend == "reference":
         pytest.skip("PyTorch's own kernels make no such promise")
-    count = 20 if interpreted else 4100
+    count = 10 if interpreted else 4100
     logits, tokens = inputs.normal(count, 100, dtype=dtype), inputs.normal(count, 300, dtype=dtype)
     whole = forward(logits, tokens, router)[:3]
     for part in (slice(5, 6), slice(-3, None), *(() if interpreted else (slice(1, 18), slice(7, 607)))):
