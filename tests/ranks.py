@@ -35,9 +35,16 @@ class Ranks:
     """Runs each case in a new process group, but keeps the processes for as long as cases pass."""
 
     def __init__(self):
-        self._context = multiprocessing.get_context("forkserver")
+        # A fork server imports torch once for all ranks, but CUDA does not survive a fork.
+        self._context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
         self._context.set_forkserver_preload(["moeroute.parallel.share", "torch.distributed.checkpoint"])
         self._workers = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
 
     def run(self, size, case, *args, backend="gloo", dying=None):
         """Call `case(*args)` on `size` ranks. Fails as soon as one does, or ends, unless that is the rank `dying`."""

@@ -181,3 +181,12 @@ def test_later_changes_to_a_replaced_router_take_effect():
     assert router(x.view(1, 5, 32))[2].shape == (1, 5, 2)
     router.top_k = 3
     assert router(x)[2].shape == (5, 3)
+
+
+def test_a_replaced_router_still_refuses_what_its_own_code_refuses():
+    router = MixtralTopKRouter()
+    assert patch_with(router) is None
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        router(torch.randn(5, 64))
+    with pytest.raises(RuntimeError, match="dtype"):
+        router(torch.ones(5, 32, dtype=torch.int8))

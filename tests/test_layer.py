@@ -227,3 +227,10 @@ def test_bad_options(change, message):
 def test_bad_inputs(change, message):
     with pytest.raises(ArgumentError, match=message):
         make_layer()(**{"x": torch.zeros(2, 3, 16)} | change)
+
+
+def test_a_router_weight_of_the_wrong_shape():
+    layer = make_layer()
+    layer.router_weight.data = torch.zeros(8, 4)
+    with pytest.raises(ArgumentError, match="router_weight must be of shape"):
+        layer(torch.zeros(2, 16))

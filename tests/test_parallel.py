@@ -30,9 +30,8 @@ DEEPSEEK = {"scoring": "sigmoid", "selection_bias": True, "groups": Groups(4, 2,
 
 @pytest.fixture(scope="module")
 def ranks():
-    pool = Ranks()
-    yield pool
-    pool.close()
+    with Ranks() as pool:
+        yield pool
 
 
 def whole(tensors):
@@ -294,8 +293,9 @@ def holds_only_its_share():
     assert all(torch.equal(router, routers[0]) for router in routers)
 
 
-def test_meta_device_build_then_loading_or_initialising(ranks):
-    ranks.run(3, holds_only_its_share)
+@pytest.mark.parametrize("backend", ["gloo", "cpu:gloo", *([] if "cuda" in DEVICES else [None])])
+def test_meta_device_build_then_loading_or_initialising(ranks, backend):
+    ranks.run(3, holds_only_its_share, backend=backend)
 
 
 def mistakes():

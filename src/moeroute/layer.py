@@ -169,6 +169,7 @@ class MoE(nn.Module):
         shape = check_tensor("x", x, FLOATING, weight)
         if not shape or shape[-1] != self.hidden_size:
             raise invalid("x", f"of shape [..., {self.hidden_size}]", list(shape))
+        check_shape("router_weight", weight, FLOATING, (self.num_experts, self.hidden_size), x)
         dtype = self.down_proj.dtype
         if x.dtype != dtype and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
             raise invalid("x", f"{dtype} like the experts", x.dtype)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moeroute.checks import FLOATING
 from moeroute.experts import router_logits
 from moeroute.gating import gate
 from moeroute.hf.formula import PASSED, Recipe, read_recipe
@@ -19,17 +20,24 @@ class FusedRouter(nn.Module):
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         formula, float32_logits, float32_weights, flattens, arguments, settings = self._recipe
-        flat = hidden_states.dim() == 2
-        as_traced = (flat or flattens) and len(args) + len(kwargs) == arguments
+        weight_name, logit_bias, bias_name, k, scoring, renormalize, scale, groups, order = formula
+        weight, shape = getattr(self, weight_name), hidden_states.shape
+        as_traced = (
+            (len(shape) == 2 or flattens)
+            and len(args) + len(kwargs) == arguments
+            and shape[-1:] == weight.shape[1:]
+            and hidden_states.device == weight.device
+            and hidden_states.dtype in FLOATING.members
+            and weight.dtype in FLOATING.members
+        )
         for name, value in settings:
             if getattr(self, name) != value:
                 as_traced = False
         if not as_traced:
             return super().forward(hidden_states, *args, **kwargs)
 
-        weight, logit_bias, bias_name, k, scoring, renormalize, scale, groups, order = formula
-        tokens = hidden_states if flat else hidden_states.reshape(-1, hidden_states.shape[-1])
-        logits = router_logits(tokens, getattr(self, weight))
+        tokens = hidden_states if len(shape) == 2 else hidden_states.reshape(-1, shape[-1])
+        logits = router_logits(tokens, weight)
         if logit_bias is not None:
             logits = logits + getattr(self, logit_bias)
         if bias_name == PASSED:

@@ -8,6 +8,7 @@ from torch import Tensor, distributed
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
+from moeroute.backends import for_device
 from moeroute.checks import needs_gradient
 from moeroute.errors import invalid
 from moeroute.permutation import permute, unpermute
@@ -26,8 +27,12 @@ class _Traffic(NamedTuple):
     def reversed(self) -> "_Traffic":
         return _Traffic(self.group, self.received, self.sent)
 
+    def _landing(self, rows: Tensor) -> Tensor:
+        """From the back end, which spares a large CPU buffer most of its page faults."""
+        return for_device(None, rows.device).empty(rows, (sum(self.received), rows.shape[1]), rows.dtype)
+
     def exchange(self, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-        arrivals = [None if rows is None else rows.new_empty(sum(self.received), rows.shape[1]) for rows in tensors]
+        arrivals = [None if rows is None else self._landing(rows) for rows in tensors]
         pending: list[Any] = [
             distributed.all_to_all_single(into, rows.contiguous(), self.received, self.sent, self.group, async_op=True)
             for into, rows in zip(arrivals, tensors, strict=True)

@@ -1,0 +1,124 @@
+"""Two CPU ranks: moeroute's all-to-all against a plain one that sends a row per slot. The experts are the identity.
+
+python benchmarks/parallel.py
+
+All contenders use moeroute's kernels. Ours and the plain one group the rows that they receive by expert, as expert
+products need them. The bare one is the plain one without that step, which is the least that a row per slot can cost.
+"""
+
+import datetime
+import functools
+import os
+import statistics
+import sys
+import tempfile
+import time
+from typing import Annotated
+from unittest import mock
+
+import torch
+import typer
+from rich.console import Console
+from rich.table import Table
+from torch import distributed
+
+from moeroute import make_plan, permute, unpermute
+from moeroute.bench import MODELS, Case
+from moeroute.bench.cases import Batch
+from moeroute.bench.report import duration, machine_line, times
+from moeroute.bench.results import describe_machine
+from moeroute.parallel import all_to_all
+
+RANKS = 2
+CPU = torch.device("cpu")
+CASES = [
+    *(Case("", MODELS[name], tokens) for name in ("granite", "qwen3") for tokens in (1, 64, 512, 4096)),
+    *(Case("", MODELS["deepseek-v3"], tokens) for tokens in (64, 1024)),
+    Case("", MODELS["mixtral"], 512),
+]
+
+
+def ours(tokens, expert_ids, weights, experts):
+    per_rank = experts // RANKS
+
+    def own_experts(tokens, expert_ids, weights):
+        plan = make_plan(expert_ids - distributed.get_rank() * per_rank, per_rank).trim()
+        return unpermute(permute(tokens, plan), plan, weights)
+
+    return all_to_all.run(own_experts, tokens, expert_ids, weights, distributed.group.WORLD, per_rank, False)
+
+
+def plain(tokens, expert_ids, weights, experts, regroup=True):
+    plan = make_plan(expert_ids, experts)
+    incoming = torch.empty_like(plan.counts)
+    distributed.all_to_all_single(incoming, plan.counts)
+    sent, received = (counts.view(RANKS, -1).sum(1).tolist() for counts in (plan.counts, incoming))
+    rows, arrived = permute(tokens, plan), tokens.new_empty(sum(received), tokens.shape[1])
+    distributed.all_to_all_single(arrived, rows, received, sent)
+    if regroup:
+        row_experts = torch.arange(experts // RANKS).repeat(RANKS).repeat_interleave(incoming)
+        local = make_plan(row_experts.unsqueeze(1), experts // RANKS)
+        unpermute(permute(arrived, local), local, out=arrived)
+    distributed.all_to_all_single(rows, arrived, sent, received)
+    return unpermute(rows, plan, weights)
+
+
+def checked_bytes(contender, batches):
+    """The bytes per call that leave a rank, as a mean over the ranks. A wrong result raises."""
+    with mock.patch.object(distributed, "all_to_all_single", wraps=distributed.all_to_all_single) as spy:
+        for tokens, expert_ids, weights, experts in batches:
+            expected = tokens.float() * weights.sum(1, keepdim=True)
+            torch.testing.assert_close(contender(tokens, expert_ids, weights, experts), expected.to(tokens.dtype))
+    total = torch.zeros((), dtype=torch.int64)
+    for call in spy.call_args_list:
+        parts = call.args[1].split(call.args[3]) if len(call.args) > 2 else call.args[1].chunk(RANKS)
+        total += sum(part.nbytes for rank, part in enumerate(parts) if rank != distributed.get_rank())
+    distributed.all_reduce(total)
+    return total.item() / RANKS / len(batches)
+
+
+def median_seconds(contenders, batches, seconds):
+    """Interleaved. Each sample is the slower rank's, and both ranks stop after the same round."""
+    samples = [[] for _ in contenders]
+    while len(samples[0]) < 3 or sum(map(sum, samples)) * len(batches) < seconds:
+        for contender, taken in zip(contenders, samples, strict=True):
+            start = time.perf_counter()
+            for batch in batches:
+                contender(*batch)
+            elapsed = torch.tensor((time.perf_counter() - start) / len(batches))
+            distributed.all_reduce(elapsed, distributed.ReduceOp.MAX)
+            taken.append(elapsed.item())
+    return [statistics.median(taken) for taken in samples]
+
+
+def run_rank(rank, folder, seconds):
+    torch.set_num_threads(max(torch.get_num_threads() // RANKS, 1))
+    timeout = datetime.timedelta(minutes=2)
+    distributed.init_process_group("gloo", f"file://{folder}/store", timeout, RANKS, rank)
+    table = Table("Model", "k", "T", "Plain kB", "Our kB", "Fewer", "Ours", "Plain", "Faster", "Bare", "Faster")
+    table.title, table.caption = "Per rank and layer, bfloat16", machine_line(describe_machine(CPU))
+    for case in CASES:
+        model, activations = case.model, {}
+        inputs = [Batch(case, CPU, seed, activations) for seed in range(rank, 3 * RANKS, RANKS)]
+        batches = [(b.tokens, b.ids, b.weights, model.experts) for b in inputs]
+        sizes = [checked_bytes(contender, batches) for contender in (plain, ours)]
+        taken, *others = median_seconds((ours, plain, functools.partial(plain, regroup=False)), batches, seconds)
+        table.add_row(
+            *(model.name, str(model.k), str(case.tokens)),
+            *(*(f"{size / 1000:,.0f}" for size in sizes), times(sizes[0] / sizes[1])),
+            duration(taken),
+            *(cell for other in others for cell in (duration(other), times(other / taken))),
+        )
+    if rank == 0:
+        Console(width=110).print(table)
+    distributed.destroy_process_group()
+
+
+def main(seconds: Annotated[float, typer.Option(min=0, help="Least time for each case.")] = 1.0):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(run_rank, (folder, seconds), RANKS)
+
+
+if __name__ == "__main__":
+    typer.run(main)

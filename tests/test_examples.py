@@ -1,0 +1,54 @@
+"""The scripts in examples/, at small sizes."""
+
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from layer_support import each_device
+from ranks import Ranks
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def example(name):
+    with mock.patch.object(sys, "path", [str(EXAMPLES), *sys.path]):
+        return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
+@each_device
+def test_training_lowers_the_loss_and_evens_the_load(device, capsys, set_threads):
+    set_threads(1)
+    example("train")["main"](steps=100, device=device)
+    _, first, *_, last = (line.split()[1:3] for line in capsys.readouterr().out.splitlines())
+    assert float(last[0]) < float(first[0]) / 4
+    assert float(last[1]) < 1.6 < 2.5 < float(first[1])
+
+
+def train_in_parallel(steps, folder):
+    assert example("train_parallel")["train"](steps, "cpu", folder) < 0.5  # It starts above 1.
+
+
+def test_parallel_training_learns_and_resumes_on_more_ranks(tmp_path):
+    with Ranks() as ranks:
+        ranks.run(2, train_in_parallel, 80, tmp_path)
+        ranks.run(3, train_in_parallel, 0, tmp_path)
+
+
+def test_generation_shows_both_answers_and_the_load(tmp_path, capsys):
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    from hf_support import tiny_model
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"[/w{i}]": i for i in range(64)}, "[/w0]"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.TokenizersBackend(tokenizer_object=words, chat_template="{{ messages[0].content }}")
+    tokenizer.save_pretrained(tmp_path)
+    tiny_model("granitemoe").save_pretrained(tmp_path)
+    example("generate")["main"]("[/w5] [/w9]", str(tmp_path), 4, "cuda" if torch.cuda.is_available() else "cpu")
+    output = capsys.readouterr().out
+    assert (output.count("tokens/s"), output.count("[/w")) == (2, 8)  # Words that look like markup stay words.
+    assert "2 of 2 routers" in output
+    assert ["█" in line for line in output.splitlines()[-3:]] == [False, True, True]
