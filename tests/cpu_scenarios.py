@@ -101,8 +101,10 @@ def kernels():
         for call in random_calls.CALLS:
             with guard_outputs("cpu"):
                 call(Draw(random.Random(seed), "cpu", 300, GATES))
-    for count in 1, 20:
-        tensors = [at_page_end(x) for x in problem(Inputs("cpu"), count, 2, 2, 37, 21, torch.bfloat16)]
+    for count, hidden, width in (1, 37, 21), (20, 37, 21), (90, 128, 75), (5, 96, 32):
+        tensors = [at_page_end(x) for x in problem(Inputs("cpu"), count, 2, 2, hidden, width, torch.bfloat16)]
+        if count == 5:
+            tensors[3:] = (at_page_end(x.mT).mT for x in tensors[3:])
         assert_close_by_row(moeroute.apply_experts(*tensors), dense(*tensors), torch.bfloat16)
     every_16_bit_value()
 

@@ -86,12 +86,15 @@ def test_each_activation_over_its_whole_range(inputs, activation):
     count=st.integers(0, 40) | st.sampled_from([193, 700]),
     experts=st.integers(1, 5),
     k=st.integers(1, 3),
-    hidden=st.integers(16, 140) | st.sampled_from([513, 1025, 2100]),
-    width=st.integers(16, 140) | st.sampled_from([1027]),
+    hidden=st.integers(16, 140) | st.sampled_from([96, 128, 513, 1056, 2100]),
+    width=st.integers(16, 140) | st.sampled_from([32, 160, 1027]),
     dtype=st.sampled_from(list(TOLERANCE)),
+    transposed=st.booleans(),
 )
-def test_any_shape_on_the_cpu(count, experts, k, hidden, width, dtype):
-    tensors = problem(Inputs("cpu"), min(count, 2**24 // (hidden * width)), experts, k, hidden, width, dtype)
+def test_any_shape_on_the_cpu(count, experts, k, hidden, width, dtype, transposed):
+    tensors = list(problem(Inputs("cpu"), min(count, 2**24 // (hidden * width)), experts, k, hidden, width, dtype))
+    if transposed:
+        tensors[3:] = (x.mT.contiguous().mT for x in tensors[3:])
     assert_close_by_row(apply_experts(*tensors), dense(*tensors), dtype)
 
 
@@ -112,7 +115,8 @@ def test_any_layout(inputs, layout):
     assert_close_by_row(apply_experts(*tensors), dense(*tensors), torch.float32)
 
 
-def test_transposed_weights_biases_and_custom_steps(inputs):
+@pytest.mark.parametrize(("hidden", "width"), [(24, 20), (48, 21), (21, 80)])
+def test_transposed_weights_biases_and_custom_steps(inputs, hidden, width):
     def formula(tokens, ids, weights, up, up_bias, down, down_bias):
         hidden = (torch.einsum("eho,th->teo", up, tokens) + up_bias).tanh()[..., ::2]
         return mix((torch.einsum("eih,tei->teh", down, hidden) + down_bias).sin(), ids, weights)
@@ -121,9 +125,10 @@ def test_transposed_weights_biases_and_custom_steps(inputs):
         projections = Projection(up.mT, up_bias), Projection(down.mT, down_bias)
         return run_experts(tokens, ids, weights, *projections, lambda x: x.tanh()[:, ::2], torch.sin)
 
-    tokens, ids, weights, up, down = problem(inputs, 19, 3, 2, 24, 20)
-    tensors = tokens, ids, weights, up.mT.contiguous(), inputs.normal(3, 40), down.mT.contiguous(), inputs.normal(3, 24)
-    incoming = inputs.normal(19, 24)
+    tokens, ids, weights, up, down = problem(inputs, 19, 3, 2, hidden, width)
+    biases = inputs.normal(3, 2 * width), inputs.normal(3, hidden)
+    tensors = tokens, ids, weights, up.mT.contiguous(), biases[0], down.mT.contiguous(), biases[1]
+    incoming = inputs.normal(19, hidden)
     expected, expected_grads = gradients(formula, [x if x is ids else x.double() for x in tensors], incoming)
     result, grads = gradients(ours, tensors, incoming)
     for pair in zip((result, *grads), (expected, *expected_grads), strict=True):

@@ -9,7 +9,7 @@ from torch import Tensor
 from moeroute.backends import reference
 from moeroute.backends.cpu.allocation import empty
 from moeroute.backends.cpu.launch import BYTES_PER_THREAD, FLOAT_CODES, kernel, parts
-from moeroute.backends.cpu.limits import COMBINE, GATED, LINEAR, PANEL_ROWS, SUMS_STRIDE
+from moeroute.backends.cpu.limits import COMBINE, GATED, LINE, LINEAR, PANEL_ROWS, PRODUCT_WORKSPACE
 from moeroute.backends.layout import dense, dense_rows
 from moeroute.backends.protocol import ACTIVATIONS
 
@@ -24,7 +24,7 @@ _HAS_MATRIX_UNIT = {
 
 
 def _suits_kernel(matrices: Tensor, rows: int) -> bool:
-    if matrices.stride(2) != 1:
+    if matrices.stride(2) != 1 and (matrices.stride(1) != 1 or matrices.shape[2] * matrices.itemsize % LINE):
         return False
     return not _HAS_MATRIX_UNIT[matrices.dtype] or rows < _MATRIX_UNIT_ROWS * matrices.shape[0]
 
@@ -43,9 +43,12 @@ def _multiply(
     columns = out.shape[1]
     work = height * depth * matrices.itemsize * (min(experts, len(rows)) + len(rows) // 8)
     threads = min(parts(work, BYTES_PER_THREAD), -(-columns // 16))
-    kernel("experts", matrices.dtype)(
-        *(threads, 1, threads, empty(out, (threads * PANEL_ROWS * SUMS_STRIDE,), torch.uint8), ending),
-        *(*dense_rows(source), out, FLOAT_CODES[out.dtype], matrices, *matrices.stride()[:2], experts, columns, depth),
+    expert_stride, row_stride, column_stride = matrices.stride()
+    transposed = column_stride != 1
+    strides = expert_stride, column_stride if transposed else row_stride
+    kernel("experts", matrices.dtype, transposed)(
+        *(threads, 1, threads, empty(out, (threads * PRODUCT_WORKSPACE,), torch.uint8), ending),
+        *(*dense_rows(source), out, FLOAT_CODES[out.dtype], matrices, *strides, experts, columns, depth),
         *(offsets, rows.start, rows.stop, dense(bias), *routing),
     )
 
@@ -80,7 +83,7 @@ def gated_experts(
     if not (_suits_kernel(gate_up, count) and _suits_kernel(down, count)):
         return NotImplemented
     tokens, _ = dense_rows(tokens)
-    wave = max(4 * PANEL_ROWS, _WAVE_BYTES // max(1, width * tokens.itemsize))
+    wave = max(2 * PANEL_ROWS, _WAVE_BYTES // max(1, width * tokens.itemsize))
     activations = empty(tokens, (min(wave, count), width), tokens.dtype)
     totals = empty(tokens, (tokens.shape[0], down.shape[1]), torch.float32).zero_()
     codes = ACTIVATIONS.index(activation), weights.contiguous(), FLOAT_CODES[weights.dtype]

@@ -22,5 +22,6 @@ TERMS_AHEAD = 32
 LINEAR, GATED, COMBINE = 0, 1, 2  # The endings of an expert product.
 PANEL_COLUMNS = 64
 PANEL_BYTES = 2048  # Along the shared axis: a tile of rows fits the first-level cache, and two panels the second.
-PANEL_ROWS = 192  # Enough arithmetic per weight that reading the weights again for more rows is hidden.
+PANEL_ROWS = 288  # Enough arithmetic per weight that reading the weights again for more rows is hidden.
 SUMS_STRIDE = 2 * 4 * PANEL_COLUMNS
+PRODUCT_WORKSPACE = PANEL_ROWS * SUMS_STRIDE + 2 * PANEL_COLUMNS * PANEL_BYTES  # The sums and a panel as float32.

@@ -98,7 +98,10 @@ class Variant:
             with numpy.errstate(all="ignore"):
                 self.kernel[(programs,)](*tensors, *scalars, **self.constants, OVERLAP=False)
             return
-        key: tuple[Any, ...] = (tensors[0].get_device(), *[None if tensor is None else tensor.dtype for tensor in tensors])
+        key: tuple[Any, ...] = (
+            tensors[0].get_device(),
+            *[None if tensor is None else tensor.dtype for tensor in tensors],
+        )
         launcher = self._launchers.get(key) or self._launchers.setdefault(key, self._launcher(*key))
         step(launcher, programs, scalars, *tensors)
 

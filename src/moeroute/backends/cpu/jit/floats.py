@@ -97,6 +97,13 @@ def split_pairs(pairs: Value) -> list[Value]:
     return [(pairs << 16).view(F32), (pairs & _HIGH_HALF).view(F32)]
 
 
+def split_words(kind: Kind, words: Value) -> list[Value]:
+    """The floats in each 32-bit word, first to last."""
+    if kind is F16:
+        return [widen(kind, half.to(I16)) for half in (words, words >> 16)]
+    return split_pairs(words) if kind is BF16 else [words.view(F32)]
+
+
 def join_pairs(even: Value, odd: Value) -> Value:
     return _round_to_high_half(even).unsigned_shift(16) | (_round_to_high_half(odd) & _HIGH_HALF)
 

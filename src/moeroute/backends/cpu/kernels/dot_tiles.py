@@ -27,7 +27,7 @@ def prefetch_rows(rows: Value, offset: Value) -> None:
         prefetch(read(I64, rows, row) + offset, 2)
 
 
-def build_panel_product(kind: Kind) -> Callable[..., None]:
+def build_dot_product(kind: Kind) -> Callable[..., None]:
     size = kind.size
     paired = kind is BF16 and target.BFLOAT16_DOT
     elements = 2 * LANES if paired else LANES
@@ -89,14 +89,23 @@ def build_panel_product(kind: Kind) -> Callable[..., None]:
             add_totals(sums + 4 * column, partial)
 
     @subroutine
-    def panel_product(
-        sums: int, rows: int, count: int, start: int, length: int, weights: int, stride: int, columns: int, ahead: int
+    def dot_product(
+        sums: int,
+        rows: int,
+        count: int,
+        start: int,
+        length: int,
+        weights: int,
+        stride: int,
+        columns: int,
+        upcoming: int,
     ) -> None:
-        """sums[r, c] += the dot product of `length` bytes, from `start` on, of row r and of the weights' row c.
+        """sums[r, c] += the dot product of `length` bytes of row r, from `start` on, and of the weights' row c.
 
-        `rows` lists `count` addresses and a tile's worth of any others. The next panel is `ahead` bytes on.
+        `rows` lists `count` addresses and a tile's worth of any others. `upcoming` is the next panel.
         """
-        panel = start, length, weights + start, stride, columns
+        panel = start, length, weights, stride, columns
+        ahead = upcoming - weights
         tiles = (count + TILE_ROWS - 1) // TILE_ROWS
         ahead_step, share = (step + tiles - 1) // tiles, length // tiles
         least, taller = divmod(count, tiles)
@@ -117,4 +126,4 @@ def build_panel_product(kind: Kind) -> Callable[..., None]:
                 sweep(6, sums, rows, panel, ahead, ahead_step, next_rows)
             sums, rows, ahead = sums + height * SUMS_STRIDE, next_rows, ahead + share
 
-    return panel_product
+    return dot_product

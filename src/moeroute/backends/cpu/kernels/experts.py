@@ -15,11 +15,24 @@ from moeroute.backends.cpu.jit.floats import KINDS, for_code, load_floats, read_
 from moeroute.backends.cpu.jit.memory import load, prefetch, read, stack, store, write
 from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.values import F32, I32, I64, Value, branch, fma, full, maximum
-from moeroute.backends.cpu.kernels.dot_tiles import build_panel_product
+from moeroute.backends.cpu.kernels.dot_tiles import build_dot_product
 from moeroute.backends.cpu.kernels.functions import normal_cdf, sigmoid
-from moeroute.backends.cpu.limits import COMBINE, GATED, PANEL_BYTES, PANEL_COLUMNS, PANEL_ROWS, SUMS_STRIDE
+from moeroute.backends.cpu.kernels.outer_tiles import TILE_COLUMNS, build_outer_product
+from moeroute.backends.cpu.limits import (
+    COMBINE,
+    GATED,
+    LINE,
+    LINEAR,
+    PANEL_BYTES,
+    PANEL_COLUMNS,
+    PANEL_ROWS,
+    PRODUCT_WORKSPACE,
+    SUMS_STRIDE,
+)
 from moeroute.backends.protocol import ACTIVATIONS
 
+_OUTER_ROWS = 32  # From here on, turning a panel costs less than folding every dot product.
+_ROWS_AHEAD = 12
 _TANH_FACTOR = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 = sigmoid(2u)
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "silu": lambda x: x * sigmoid(x),
@@ -55,6 +68,19 @@ def _store_as(code: Value, array: Value, position: Value, value: Value, count: V
 
 
 @inlined
+def _finish_combined(sums: int, count: int, width: int, out: int, stride: int, owners: int, shares: int) -> None:
+    for i in range(count):
+        row, share = out + read(I32, owners, i) * stride, read(F32, shares, i)
+        later = out + read(I32, owners, min(i + _ROWS_AHEAD, count - 1)) * stride
+        for column in range(0, width, 16):
+            prefetch(later + 4 * column)
+            prefetch(row + 4 * (column + PANEL_COLUMNS), 2)
+            product, lanes = _take(sums + i * SUMS_STRIDE + 4 * column), min(16, width - column)
+            if share != 0:
+                store(row + 4 * column, fma(product, share, load(F32, 16, row + 4 * column, lanes)), lanes)
+
+
+@inlined
 def _next_run(offsets: int, experts: int, expert: int, row: int, last_row: int) -> tuple[int, int]:
     """The expert that `row` belongs to, or `experts`; and where its next block of rows ends."""
     while expert < experts:
@@ -65,10 +91,29 @@ def _next_run(offsets: int, experts: int, expert: int, row: int, last_row: int) 
     return experts, row
 
 
-def build(dtype: str) -> Callable[..., None]:
+def build(dtype: str, transposed: bool) -> Callable[..., None]:
+    """`transposed` matrices are stored as [in, out], and their depth must be a whole number of lines."""
     kind = KINDS[dtype]
     size = kind.size
-    panel_product = build_panel_product(kind)
+    dot_product, outer_product = build_dot_product(kind), build_outer_product(kind, transposed)
+
+    @inlined
+    def finish_gated(sums: int, count: int, width: int, out: int, stride: int, activation: int) -> None:
+        for i in range(count):
+            for column in range(0, width, 16):
+                value = _gate(activation, sums + i * SUMS_STRIDE + 4 * column)
+                store_floats(kind, out + i * stride + column * size, value, min(16, width - column))
+
+    @inlined
+    def finish_linear(
+        sums: int, count: int, width: int, out: int, code: int, cell: int, stride: int, bias: int
+    ) -> None:
+        for i in range(count):
+            for column in range(0, width, 16):
+                value, lanes = _take(sums + i * SUMS_STRIDE + 4 * column), min(16, width - column)
+                if bias:
+                    value += load_floats(kind, 16, bias + column * size, lanes)
+                _store_as(code, out, cell + i * stride + column, value, lanes)
 
     def experts_product(
         begin: int,
@@ -100,10 +145,13 @@ def build(dtype: str) -> Callable[..., None]:
         vectors = (columns + 15) // 16
         left, right = vectors * begin // parts * 16, min(columns, vectors * end // parts * 16)
         expert_stride, stride, depth = expert_stride * size, stride * size, depth * size
+        column_step, depth_step = (size, stride) if transposed else (stride, size)
         halves = 2 if ending == GATED else 1
         length = max(1, (depth + PANEL_BYTES - 1) // PANEL_BYTES)
-        length = ((depth + length - 1) // length + 63) & -64
-        sums, listed = workspace + begin * PANEL_ROWS * SUMS_STRIDE, stack(PANEL_ROWS, 16)
+        length = ((depth + length - 1) // length + LINE - 1) & -LINE
+        sums, listed = workspace + begin * PRODUCT_WORKSPACE, stack(PANEL_ROWS, 16)
+        owners, shares = stack(PANEL_ROWS, 4), stack(PANEL_ROWS, 4)
+        turned = sums + PANEL_ROWS * SUMS_STRIDE
         clean_rows = 0
 
         row = first_row
@@ -115,46 +163,41 @@ def build(dtype: str) -> Callable[..., None]:
                 store(address, full(F32, 16, 0))
             clean_rows = max(clean_rows, count)
             for i in range(count):
-                position = read(I32, row_to_slot, row + i) // k if ending == GATED else row + i - first_row
+                if ending != LINEAR:
+                    slot = read(I32, row_to_slot, row + i)
+                    write(I32, owners, i, slot // k)
+                    write(F32, shares, i, read_float(weights_code, weights, slot))
+                position = read(I32, owners, i) if ending == GATED else row + i - first_row
                 write(I64, listed, i, source + position * source_stride * size)
 
             for column in range(left, right, PANEL_COLUMNS):
                 width = min(PANEL_COLUMNS, right - column)
-                block = matrices + expert * expert_stride + column * stride
-                if column + width < right:
-                    next_block = block + width * stride
-                else:
-                    next_block = matrices + following * expert_stride + left * stride if following < experts else block
+                block = matrices + expert * expert_stride + column * column_step
+                next_block = block + width * column_step
+                if column + width == right and following < experts:
+                    next_block = matrices + following * expert_stride + left * column_step
                 for half in range(halves):
-                    panel, start = block + half * columns * stride, 0
-                    after = panel + columns * stride if half + 1 < halves else next_block
+                    first, target, start = block + half * columns * column_step, sums + half * 4 * PANEL_COLUMNS, 0
+                    after = first + columns * column_step if half + 1 < halves else next_block
                     while start < depth:
-                        ahead = length if start + length < depth else after - panel - start
-                        target, span = sums + half * 4 * PANEL_COLUMNS, min(length, depth - start)
-                        panel_product(target, listed, count, start, span, panel, stride, width, ahead)
-                        start += length
+                        span, panel = min(length, depth - start), first + start // size * depth_step
+                        upcoming = panel + span // size * depth_step if start + span < depth else after
+                        lines = span & -LINE if transposed or (count >= _OUTER_ROWS and width % TILE_COLUMNS == 0) else 0
+                        if lines:
+                            outer_product(target, listed, count, start, lines, panel, stride, width, upcoming, turned)
+                        if not transposed and lines < span:
+                            rest = start + lines, span - lines, panel + lines
+                            dot_product(target, listed, count, *rest, stride, width, upcoming)
+                        start += span
 
-                for i in range(count):
-                    cell, weight = (row + i - first_row) * columns + column, full(F32, 0, 0)
-                    if ending == COMBINE:
-                        slot = read(I32, row_to_slot, row + i)
-                        cell, weight = slot // k * columns + column, read_float(weights_code, weights, slot)
-                    for offset in range(0, width, 16):
-                        ready, lanes = sums + i * SUMS_STRIDE + 4 * offset, min(16, width - offset)
-                        if ending == GATED:
-                            value = _gate(activation, ready)
-                        elif ending == COMBINE:
-                            prefetch(out + 4 * (cell + offset + PANEL_COLUMNS), 2)
-                            value, product = load(F32, 16, out + 4 * (cell + offset), lanes), _take(ready)
-                            if weight != 0:
-                                value = fma(product, weight, value)
-                        else:
-                            value = _take(ready)
-                            if bias:
-                                value += load_floats(
-                                    kind, 16, bias + (expert * columns + column + offset) * size, lanes
-                                )
-                        _store_as(out_code, out, cell + offset, value, lanes)
+                cell = (row - first_row) * columns + column
+                if ending == GATED:
+                    finish_gated(sums, count, width, out + cell * size, columns * size, activation)
+                elif ending == COMBINE:
+                    _finish_combined(sums, count, width, out + 4 * column, 4 * columns, owners, shares)
+                else:
+                    biases = bias + (expert * columns + column) * size if bias else 0
+                    finish_linear(sums, count, width, out, out_code, cell, columns, biases)
             expert, row, stop = following, stop, following_stop
 
     return experts_product

@@ -12,13 +12,12 @@ from moeroute.backends.cpu.jit.floats import (
     load_floats,
     narrow,
     split_pairs,
-    widen,
+    split_words,
 )
 from moeroute.backends.cpu.jit.memory import copy_bytes, load, prefetch, read, stack, store, write
 from moeroute.backends.cpu.jit.target import NATIVE_LANES as LANES
 from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.values import (
-    BF16,
     F32,
     F64,
     I8,
@@ -95,12 +94,7 @@ def build(dtype: str, width: int, scoring: str, biased: bool, grouped: bool) -> 
                 return [order_bits(F32, word) for word in words]
             pairs = (order_bits(kind, word.view(I16)).view(I32) for word in words)
             return [half.view(I32) for pair in pairs for half in split_pairs(pair)]
-        if kind is F32:
-            logits = [word.view(F32) for word in words]
-        elif kind is BF16:
-            logits = [half for word in words for half in split_pairs(word)]
-        else:
-            logits = [widen(kind, half.to(I16)) for word in words for half in (word, word >> 16)]
+        logits = [logit for word in words for logit in split_words(kind, word)]
         biases = stack(4, TILE)
         store(biases, load_floats(F32, TILE, bias, count))
         return [order_of(F32, rating(scoring, x, peak, mass) + read(F32, biases, i)) for i, x in enumerate(logits)]
