@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import moeroute
 from moeroute import ArgumentError, apply_experts
-from moeroute.experts import Projection, router_logits, run_experts
+from moeroute.experts import run_experts
+from moeroute.projection import Projection, router_logits
 from support import LAYOUTS, Inputs, assert_same_bits, each_dtype, each_layout
 
 ACTIVATIONS = {

@@ -25,9 +25,7 @@ from moeroute.dispatch import operator
 from moeroute.errors import invalid
 from moeroute.permutation import scatter_rows, sum_rows
 from moeroute.plan import Plan, sort_by_expert
-from moeroute.projection import Projection, project, router_logits
-
-__all__ = ["Projection", "apply_experts", "router_logits", "run_experts"]
+from moeroute.projection import Projection, project
 
 RowFunction = Callable[[Tensor], Tensor]
 

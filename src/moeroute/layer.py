@@ -21,9 +21,10 @@ from moeroute.checks import (
     check_tensor,
 )
 from moeroute.errors import invalid
-from moeroute.experts import apply_experts, router_logits
+from moeroute.experts import apply_experts
 from moeroute.gating import Groups, gate, gate_spec
 from moeroute.plan import make_plan
+from moeroute.projection import router_logits
 
 if TYPE_CHECKING:
     from moeroute.parallel.share import Share

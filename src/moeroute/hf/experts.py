@@ -11,8 +11,9 @@ from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
 from transformers.integrations.moe import ExpertsInterface, _default_apply_gate
 
 from moeroute.errors import ArgumentError
-from moeroute.experts import Projection, run_experts
+from moeroute.experts import run_experts
 from moeroute.plan import make_plan
+from moeroute.projection import Projection
 
 NAME = "moeroute"
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from moeroute.checks import FLOATING
-from moeroute.experts import router_logits
 from moeroute.gating import gate
 from moeroute.hf.formula import PASSED, Recipe, read_recipe
+from moeroute.projection import router_logits
 
 
 class FusedRouter(nn.Module):

@@ -182,7 +182,9 @@ def build(dtype: str, transposed: bool) -> Callable[..., None]:
                     while start < depth:
                         span, panel = min(length, depth - start), first + start // size * depth_step
                         upcoming = panel + span // size * depth_step if start + span < depth else after
-                        lines = span & -LINE if transposed or (count >= _OUTER_ROWS and width % TILE_COLUMNS == 0) else 0
+                        lines = (
+                            span & -LINE if transposed or (count >= _OUTER_ROWS and width % TILE_COLUMNS == 0) else 0
+                        )
                         if lines:
                             outer_product(target, listed, count, start, lines, panel, stride, width, upcoming, turned)
                         if not transposed and lines < span:
