@@ -76,7 +76,7 @@ def _summary_line(summary: Summary) -> dict[str, str]:
     goal, case = summary.goal, summary.worst_case
     return {
         "Work": titled(summary.title, summary.mode),
-        "Against": goal.against,
+        "Against": goal.against or "fastest",
         "Mean": times(summary.mean),
         "Worst": times(min(summary.ratios)),
         "Goal": "" if summary.met is None else " / ".join(f"{x:g}x" if x else "-" for x in (goal.mean, goal.worst)),
@@ -88,9 +88,9 @@ def _summary_line(summary: Summary) -> dict[str, str]:
 def _sheets(report: Report) -> Iterator[Sheet]:
     for row, results in report.rows:
         mixed = len({case.work for case in row.cases}) > 1
-        for mode in dict.fromkeys(result.mode for result in results):
-            lines = [{"Work": r.case.work * mixed} | result_line(r) for r in results if r.mode == mode]
-            yield Sheet(titled(row.title, mode), lines)
+        for mode, work in dict.fromkeys((result.mode, result.case.work) for result in results):
+            lines = [result_line(result) for result in results if (result.mode, result.case.work) == (mode, work)]
+            yield Sheet(titled(f"{row.title}: {work}" if mixed else row.title, mode), lines)
     reasons = {pair: r.case for _, results in report.rows for r in reversed(results) for pair in r.left_out.items()}
     if reasons:
         yield Sheet("Peers left out", [{"Name": n, "Reason": why, "As in": str(c)} for (n, why), c in reasons.items()])
