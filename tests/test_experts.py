@@ -103,11 +103,21 @@ def test_rows_in_several_waves_and_at_any_thread_count(set_threads, monkeypatch)
     monkeypatch.setattr("moeroute.backends.cpu.experts._WAVE_BYTES", 0)
     tensors = problem(Inputs("cpu"), 900, 3, 3, 100, 72)
     results = []
-    for threads in 1, 2, 5:
+    for threads in 1, 2, 7:
         set_threads(threads)
-        results.append(apply_experts(*tensors))
-    assert_close_by_row(results[0], dense(*tensors), torch.float32)
+        assert_close_by_row(apply_experts(*tensors), dense(*tensors), torch.float32)
+        results.append(router_logits(tensors[0], tensors[3][0]))
     assert_same_bits(results[1:], results[:1] * 2)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_nan_stays_in_its_token(transposed):
+    tensors = list(problem(Inputs("cpu"), 200, 2, 1, 80, 80))
+    if transposed:
+        tensors[3:] = (x.mT.contiguous().mT for x in tensors[3:])
+    tensors[0][::9] = torch.nan
+    clean = torch.arange(200) % 9 != 0
+    assert_close_by_row(apply_experts(*tensors)[clean], dense(*tensors)[clean], torch.float32)
 
 
 @each_layout

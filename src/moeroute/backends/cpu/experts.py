@@ -9,7 +9,16 @@ from torch import Tensor
 from moeroute.backends import reference
 from moeroute.backends.cpu.allocation import empty
 from moeroute.backends.cpu.launch import BYTES_PER_THREAD, FLOAT_CODES, kernel, parts
-from moeroute.backends.cpu.limits import COMBINE, GATED, LINE, LINEAR, PANEL_ROWS, PRODUCT_WORKSPACE
+from moeroute.backends.cpu.limits import (
+    COMBINE,
+    GATED,
+    LINE,
+    LINEAR,
+    OUTER_ROWS,
+    PANEL_COLUMNS,
+    PANEL_ROWS,
+    PRODUCT_WORKSPACE,
+)
 from moeroute.backends.layout import dense, dense_rows
 from moeroute.backends.protocol import ACTIVATIONS
 
@@ -29,6 +38,16 @@ def _suits_kernel(matrices: Tensor, rows: int) -> bool:
     return not _HAS_MATRIX_UNIT[matrices.dtype] or rows < _MATRIX_UNIT_ROWS * matrices.shape[0]
 
 
+def _share_out(threads: int, columns: int, rows: int, many_rows: bool) -> tuple[int, int, int]:
+    """The columns that go to a thread together, and the numbers of parts of the columns and of the rows."""
+    if not many_rows:  # Each weight must be read once.
+        return 16, min(threads, -(-columns // 16)), 1
+    panels, most_row_parts = -(-columns // PANEL_COLUMNS), max(1, rows // (2 * OUTER_ROWS))
+    grids = ((count, min(threads // count, most_row_parts)) for count in range(min(threads, max(panels, 1)), 0, -1))
+    # Each part of the rows reads the weights again, which costs about as much as a tenth more arithmetic.
+    return PANEL_COLUMNS, *min(grids, key=lambda grid: -(-panels // grid[0]) * (1 / grid[1] + 0.1))
+
+
 def _multiply(
     ending: int,
     source: Tensor,
@@ -36,18 +55,21 @@ def _multiply(
     out: Tensor,
     offsets: Tensor | None,
     rows: range,
+    many_rows: bool,
     bias: Tensor | None = None,
     routing: tuple[Tensor | int | None, ...] = (None, 1, 0, None, 0),
 ) -> None:
     experts, height, depth = matrices.shape
     columns = out.shape[1]
     work = height * depth * matrices.itemsize * (min(experts, len(rows)) + len(rows) // 8)
-    threads = min(parts(work, BYTES_PER_THREAD), -(-columns // 16))
+    threads = parts(work, BYTES_PER_THREAD)
+    grid = _share_out(threads, columns, len(rows), many_rows)
+    tasks = grid[1] * grid[2]
     expert_stride, row_stride, column_stride = matrices.stride()
-    transposed = column_stride != 1
+    transposed = column_stride != 1 and depth > 1
     strides = expert_stride, column_stride if transposed else row_stride
     kernel("experts", matrices.dtype, transposed)(
-        *(threads, 1, threads, empty(out, (threads * PRODUCT_WORKSPACE,), torch.uint8), ending),
+        *(tasks, 1, *grid, empty(out, (tasks * PRODUCT_WORKSPACE,), torch.uint8), ending),
         *(*dense_rows(source), out, FLOAT_CODES[out.dtype], matrices, *strides, experts, columns, depth),
         *(offsets, rows.start, rows.stop, dense(bias), *routing),
     )
@@ -57,14 +79,31 @@ def grouped_linear(rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets:
     if not _suits_kernel(matrices, rows.shape[0]):
         reference.grouped_linear(rows, matrices, bias, offsets, out)
         return
-    _multiply(LINEAR, rows, matrices, out, offsets, range(rows.shape[0]), bias)
+    _multiply(
+        LINEAR,
+        rows,
+        matrices,
+        out,
+        offsets,
+        range(rows.shape[0]),
+        rows.shape[0] >= OUTER_ROWS * matrices.shape[0],
+        bias,
+    )
     if (used := int(offsets[-1]) if offsets.numel() else 0) < rows.shape[0]:
         out[used:].zero_()
 
 
 def router_logits(tokens: Tensor, weight: Tensor, out: Tensor) -> None:
     if tokens.dtype is weight.dtype:
-        _multiply(LINEAR, tokens, dense_rows(weight)[0][None], out, None, range(tokens.shape[0]))
+        _multiply(
+            LINEAR,
+            tokens,
+            dense_rows(weight)[0][None],
+            out,
+            None,
+            range(tokens.shape[0]),
+            tokens.shape[0] >= OUTER_ROWS,
+        )
     else:
         router_logits(tokens.float(), weight.float(), out)
 
@@ -88,8 +127,9 @@ def gated_experts(
     totals = empty(tokens, (tokens.shape[0], down.shape[1]), torch.float32).zero_()
     codes = ACTIVATIONS.index(activation), weights.contiguous(), FLOAT_CODES[weights.dtype]
     routing = (row_to_slot, weights.shape[1], *codes)
+    many_rows = count >= OUTER_ROWS * down.shape[0]
     for first in range(0, count, wave):
         rows = range(first, min(first + wave, count))
-        _multiply(GATED, tokens, gate_up, activations, offsets, rows, routing=routing)
-        _multiply(COMBINE, activations, down, totals, offsets, rows, routing=routing)
+        _multiply(GATED, tokens, gate_up, activations, offsets, rows, many_rows, routing=routing)
+        _multiply(COMBINE, activations, down, totals, offsets, rows, many_rows, routing=routing)
     return totals.to(tokens.dtype)

@@ -1,7 +1,7 @@
 """The sizes that the kernels and their callers must agree on."""
 
 LINE = 64
-MAX_ARGUMENTS = 24
+MAX_ARGUMENTS = 26
 STACK_WORKSPACE = 32 * 1024  # A pool thread's stack may be small.
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
 """A kernel is told by a position in this list the type of an array too small to be worth a variant."""
@@ -20,6 +20,7 @@ TERMS_PER_BATCH = 512
 TERMS_AHEAD = 32
 
 LINEAR, GATED, COMBINE = 0, 1, 2  # The endings of an expert product.
+OUTER_ROWS = 32  # From here on, turning a panel on its side costs less than folding every dot product.
 PANEL_COLUMNS = 64
 PANEL_BYTES = 2048  # Along the shared axis: a tile of rows fits the first-level cache, and two panels the second.
 PANEL_ROWS = 288  # Enough arithmetic per weight that reading the weights again for more rows is hidden.

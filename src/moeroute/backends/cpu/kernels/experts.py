@@ -5,79 +5,33 @@
     COMBINE  out[row's token] += routing weight * the product, in float32
 
 A thread owns a range of output columns in every expert. So its share is the same however skewed the load, and no two
-threads add into one place.
+threads add into one place. With more threads than columns can feed, rows are shared out too: for COMBINE, by token.
 """
 
-import math
 from collections.abc import Callable
+from typing import Any
 
-from moeroute.backends.cpu.jit.floats import KINDS, for_code, load_floats, read_float, store_floats
-from moeroute.backends.cpu.jit.memory import load, prefetch, read, stack, store, write
-from moeroute.backends.cpu.jit.tracing import inlined, traced
-from moeroute.backends.cpu.jit.values import F32, I32, I64, Value, branch, fma, full, maximum
+from moeroute.backends.cpu.jit.floats import KINDS, read_float
+from moeroute.backends.cpu.jit.memory import fill_bytes, read, stack, write
+from moeroute.backends.cpu.jit.tracing import inlined
+from moeroute.backends.cpu.jit.values import F32, I32, I64
 from moeroute.backends.cpu.kernels.dot_tiles import build_dot_product
-from moeroute.backends.cpu.kernels.functions import normal_cdf, sigmoid
-from moeroute.backends.cpu.kernels.outer_tiles import TILE_COLUMNS, build_outer_product
+from moeroute.backends.cpu.kernels.endings import finish_combined, finish_gated, finish_linear
+from moeroute.backends.cpu.kernels.outer_tiles import build_outer_product
 from moeroute.backends.cpu.limits import (
     COMBINE,
     GATED,
     LINE,
     LINEAR,
+    OUTER_ROWS,
     PANEL_BYTES,
     PANEL_COLUMNS,
     PANEL_ROWS,
     PRODUCT_WORKSPACE,
     SUMS_STRIDE,
 )
-from moeroute.backends.protocol import ACTIVATIONS
 
-_OUTER_ROWS = 32  # From here on, turning a panel costs less than folding every dot product.
-_ROWS_AHEAD = 12
-_TANH_FACTOR = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 = sigmoid(2u)
-_ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
-    "silu": lambda x: x * sigmoid(x),
-    "gelu": lambda x: x * normal_cdf(x),
-    "gelu_tanh": lambda x: x * sigmoid(x * fma(x * x, 0.044715 * _TANH_FACTOR, _TANH_FACTOR)),
-    "relu": lambda x: maximum(0.0, x),
-}
-
-
-def _activate(code: Value, x: Value, candidate: int = 0) -> Value:
-    function = _ACTIVATIONS[ACTIVATIONS[candidate]]
-    if candidate == len(ACTIVATIONS) - 1:
-        return function(x)
-    return branch(code == candidate, lambda: function(x), lambda: _activate(code, x, candidate + 1))
-
-
-@traced
-def _take(sums: Value) -> Value:
-    """Sixteen sums, which are left zero for the next panel."""
-    value = load(F32, 16, sums)
-    store(sums, full(F32, 16, 0))
-    return value
-
-
-@traced
-def _gate(activation: Value, sums: Value) -> Value:
-    return _activate(activation, _take(sums)) * _take(sums + 4 * PANEL_COLUMNS)
-
-
-@traced
-def _store_as(code: Value, array: Value, position: Value, value: Value, count: Value) -> None:
-    for_code(code, lambda kind: store_floats(kind, array + position * kind.size, value, count))
-
-
-@inlined
-def _finish_combined(sums: int, count: int, width: int, out: int, stride: int, owners: int, shares: int) -> None:
-    for i in range(count):
-        row, share = out + read(I32, owners, i) * stride, read(F32, shares, i)
-        later = out + read(I32, owners, min(i + _ROWS_AHEAD, count - 1)) * stride
-        for column in range(0, width, 16):
-            prefetch(later + 4 * column)
-            prefetch(row + 4 * (column + PANEL_COLUMNS), 2)
-            product, lanes = _take(sums + i * SUMS_STRIDE + 4 * column), min(16, width - column)
-            if share != 0:
-                store(row + 4 * column, fma(product, share, load(F32, 16, row + 4 * column, lanes)), lanes)
+_OUTER_COLUMNS = 48  # Fewer would leave too much of an outer product's tile idle.
 
 
 @inlined
@@ -98,27 +52,31 @@ def build(dtype: str, transposed: bool) -> Callable[..., None]:
     dot_product, outer_product = build_dot_product(kind), build_outer_product(kind, transposed)
 
     @inlined
-    def finish_gated(sums: int, count: int, width: int, out: int, stride: int, activation: int) -> None:
-        for i in range(count):
-            for column in range(0, width, 16):
-                value = _gate(activation, sums + i * SUMS_STRIDE + 4 * column)
-                store_floats(kind, out + i * stride + column * size, value, min(16, width - column))
-
-    @inlined
-    def finish_linear(
-        sums: int, count: int, width: int, out: int, code: int, cell: int, stride: int, bias: int
-    ) -> None:
-        for i in range(count):
-            for column in range(0, width, 16):
-                value, lanes = _take(sums + i * SUMS_STRIDE + 4 * column), min(16, width - column)
-                if bias:
-                    value += load_floats(kind, 16, bias + column * size, lanes)
-                _store_as(code, out, cell + i * stride + column, value, lanes)
+    def multiply(sums: int, turned: int, rows: Any, first: int, after: int, width: int, matrix: Any) -> None:
+        """The listed rows times `width` columns of weights from `first` on, a panel at a time. `after` comes next."""
+        (listed, count), (stride, columns, depth, length) = rows, matrix
+        # The form depends on the column, not on the thread that has it, so that the bits do not either.
+        wide = width if transposed else width & -16 if count >= OUTER_ROWS and columns >= _OUTER_COLUMNS else 0
+        depth_step, start = stride if transposed else size, 0
+        while start < depth:
+            span, panel = min(length, depth - start), first + start // size * depth_step
+            upcoming = panel + span // size * depth_step if start + span < depth else after
+            lines = span & -LINE
+            if wide and lines:
+                outer_product(sums, listed, count, start, lines, panel, stride, wide, upcoming, turned)
+            if not transposed and wide and lines < span:
+                dot_product(sums, listed, count, start + lines, span - lines, panel + lines, stride, wide, upcoming)
+            if not transposed and wide < width:
+                rest = panel + wide * stride
+                dot_product(sums + 4 * wide, listed, count, start, span, rest, stride, width - wide, upcoming)
+            start += span
 
     def experts_product(
         begin: int,
         end: int,
-        parts: int,
+        column_unit: int,
+        column_parts: int,
+        row_parts: int,
         workspace: int,
         ending: int,
         source: int,
@@ -142,64 +100,58 @@ def build(dtype: str, transposed: bool) -> Callable[..., None]:
         weights_code: int,
     ) -> None:
         """Rows are numbered from `first_row` in `source` and `out`, where these are not indexed by token."""
-        vectors = (columns + 15) // 16
-        left, right = vectors * begin // parts * 16, min(columns, vectors * end // parts * 16)
         expert_stride, stride, depth = expert_stride * size, stride * size, depth * size
-        column_step, depth_step = (size, stride) if transposed else (stride, size)
-        halves = 2 if ending == GATED else 1
-        length = max(1, (depth + PANEL_BYTES - 1) // PANEL_BYTES)
-        length = ((depth + length - 1) // length + LINE - 1) & -LINE
-        sums, listed = workspace + begin * PRODUCT_WORKSPACE, stack(PANEL_ROWS, 16)
-        owners, shares = stack(PANEL_ROWS, 4), stack(PANEL_ROWS, 4)
-        turned = sums + PANEL_ROWS * SUMS_STRIDE
-        clean_rows = 0
+        column_step = size if transposed else stride
+        panels = max(1, (depth + PANEL_BYTES - 1) // PANEL_BYTES)
+        matrix = stride, columns, depth, ((depth + panels - 1) // panels + LINE - 1) & -LINE
+        sums = workspace + begin * PRODUCT_WORKSPACE
+        turned, clean_rows = sums + PANEL_ROWS * SUMS_STRIDE, 0
+        listed, owners, shares = stack(PANEL_ROWS, 16), stack(PANEL_ROWS, 4), stack(PANEL_ROWS, 4)
+        units, halves = (columns + column_unit - 1) // column_unit, 2 if ending == GATED else 1
 
-        row = first_row
-        expert, stop = _next_run(offsets, experts, 0, row, last_row)
-        while expert < experts:
-            following, following_stop = _next_run(offsets, experts, expert, stop, last_row)
-            count = stop - row
-            for address in range(sums + clean_rows * SUMS_STRIDE, sums + count * SUMS_STRIDE, 64):
-                store(address, full(F32, 16, 0))
-            clean_rows = max(clean_rows, count)
-            for i in range(count):
-                if ending != LINEAR:
-                    slot = read(I32, row_to_slot, row + i)
-                    write(I32, owners, i, slot // k)
-                    write(F32, shares, i, read_float(weights_code, weights, slot))
-                position = read(I32, owners, i) if ending == GATED else row + i - first_row
-                write(I64, listed, i, source + position * source_stride * size)
+        for task in range(begin, end):
+            row_part, part = divmod(task, column_parts)
+            left = units * part // column_parts * column_unit
+            right = min(columns, units * (part + 1) // column_parts * column_unit)
+            row, limit = first_row, last_row
+            if ending != COMBINE:
+                row = first_row + (last_row - first_row) * row_part // row_parts
+                limit = first_row + (last_row - first_row) * (row_part + 1) // row_parts
+            expert, stop = _next_run(offsets, experts, 0, row, limit)
+            while expert < experts:
+                following, following_stop = _next_run(offsets, experts, expert, stop, limit)
+                count = 0
+                for candidate in range(row, stop):
+                    token = 0
+                    if ending != LINEAR:
+                        slot = read(I32, row_to_slot, candidate)
+                        token = slot // k
+                        write(I32, owners, count, token)
+                        write(F32, shares, count, read_float(weights_code, weights, slot))
+                    position = token if ending == GATED else candidate - first_row
+                    write(I64, listed, count, source + position * source_stride * size)
+                    count += ending != COMBINE or row_parts == 1 or token % row_parts == row_part
+                fill_bytes(sums + clean_rows * SUMS_STRIDE, max(0, count - clean_rows) * SUMS_STRIDE, 0)
+                clean_rows = max(clean_rows, count)
 
-            for column in range(left, right, PANEL_COLUMNS):
-                width = min(PANEL_COLUMNS, right - column)
-                block = matrices + expert * expert_stride + column * column_step
-                next_block = block + width * column_step
-                if column + width == right and following < experts:
-                    next_block = matrices + following * expert_stride + left * column_step
-                for half in range(halves):
-                    first, target, start = block + half * columns * column_step, sums + half * 4 * PANEL_COLUMNS, 0
-                    after = first + columns * column_step if half + 1 < halves else next_block
-                    while start < depth:
-                        span, panel = min(length, depth - start), first + start // size * depth_step
-                        upcoming = panel + span // size * depth_step if start + span < depth else after
-                        lines = (
-                            span & -LINE if transposed or (count >= _OUTER_ROWS and width % TILE_COLUMNS == 0) else 0
-                        )
-                        if lines:
-                            outer_product(target, listed, count, start, lines, panel, stride, width, upcoming, turned)
-                        if not transposed and lines < span:
-                            rest = start + lines, span - lines, panel + lines
-                            dot_product(target, listed, count, *rest, stride, width, upcoming)
-                        start += span
-
-                cell = (row - first_row) * columns + column
-                if ending == GATED:
-                    finish_gated(sums, count, width, out + cell * size, columns * size, activation)
-                elif ending == COMBINE:
-                    _finish_combined(sums, count, width, out + 4 * column, 4 * columns, owners, shares)
-                else:
-                    biases = bias + (expert * columns + column) * size if bias else 0
-                    finish_linear(sums, count, width, out, out_code, cell, columns, biases)
-            expert, row, stop = following, stop, following_stop
+                for column in range(left, right if count else left, PANEL_COLUMNS):
+                    width = min(PANEL_COLUMNS, right - column)
+                    block = matrices + expert * expert_stride + column * column_step
+                    next_block = block + width * column_step
+                    if column + width == right and following < experts:
+                        next_block = matrices + following * expert_stride + left * column_step
+                    for half in range(halves):
+                        first = block + half * columns * column_step
+                        after = first + columns * column_step if half + 1 < halves else next_block
+                        multiply(sums + half * 4 * PANEL_COLUMNS, turned, (listed, count), first, after, width, matrix)
+                    cell = (row - first_row) * columns + column
+                    if ending == GATED:
+                        finish_gated(kind, size, sums, count, width, out + cell * size, columns * size, activation)
+                    elif ending == COMBINE:
+                        finish_combined(sums, count, width, out + 4 * column, 4 * columns, owners, shares)
+                    else:
+                        biases = bias + (expert * columns + column) * size if bias else 0
+                        finish_linear(kind, size, sums, count, width, out, out_code, cell, columns, biases)
+                expert, row, stop = following, stop, following_stop
 
     return experts_product

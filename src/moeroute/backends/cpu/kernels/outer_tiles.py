@@ -26,6 +26,7 @@ from moeroute.backends.cpu.jit.values import (
     maximum,
     minimum,
     pair_dot,
+    where,
 )
 from moeroute.backends.cpu.kernels.transposition import interleave, load_columns
 from moeroute.backends.cpu.limits import LINE, SUMS_STRIDE
@@ -84,9 +85,10 @@ def build_outer_product(kind: Kind, transposed: bool) -> Callable[..., None]:
         return [full(F32, LANES, 0)] * (height * TILE_VECTORS)
 
     @traced
-    def add_sums(height: int, sums: Value, partial: Sequence[Value]) -> None:
-        for cell, vector in zip(cells(height, sums), partial, strict=True):
-            store(cell, load(F32, LANES, cell) + vector)
+    def add_sums(height: int, sums: Value, partial: Sequence[Value], columns: Value) -> None:
+        for position, (cell, vector) in enumerate(zip(cells(height, sums), partial, strict=True)):
+            exists = columns > position % TILE_VECTORS * LANES
+            store(cell, load(F32, LANES, cell) + where(exists, vector, 0.0))
 
     @traced
     def next_line(height: int, rows: Value, offset: Value) -> list[Value]:
@@ -109,8 +111,9 @@ def build_outer_product(kind: Kind, transposed: bool) -> Callable[..., None]:
         return [(pair_dot if paired else fma)(*term, total) for term, total in zip(terms, partial, strict=True)]
 
     @inlined
-    def sweep(height: int, sums: int, rows: int, turned: int, start: int, length: int, plan: Any, cursor: Any) -> Any:
+    def sweep(height: int, sums: int, rows: int, tile: Any, plan: Any, cursor: Any) -> Any:
         """One tile of rows against one of columns. `cursor` walks the next panel, as `plan` says."""
+        turned, start, length, columns = tile
         share, run_size, stride = plan
         run, within, lines_left = cursor
         partial = begin_sums(height, sums)
@@ -123,7 +126,7 @@ def build_outer_product(kind: Kind, transposed: bool) -> Callable[..., None]:
             for i in range(steps_per_line):
                 partial = advance(partial, lines, i, turned)
                 turned += STEP_BYTES
-        add_sums(height, sums, partial)
+        add_sums(height, sums, partial, columns)
         return run, within, lines_left
 
     @subroutine
@@ -152,15 +155,15 @@ def build_outer_product(kind: Kind, transposed: bool) -> Callable[..., None]:
         while count > 0:
             height = TILE_ROWS if count >= TILE_ROWS else min(count, 3)
             for column in range(0, columns, TILE_COLUMNS):
-                out, tile = sums + 4 * column, turned + 4 * column * steps
+                out, tile = sums + 4 * column, (turned + 4 * column * steps, start, length, columns - column)
                 if height == 1:
-                    cursor = sweep(1, out, rows, tile, start, length, plan, cursor)
+                    cursor = sweep(1, out, rows, tile, plan, cursor)
                 elif height == 2:
-                    cursor = sweep(2, out, rows, tile, start, length, plan, cursor)
+                    cursor = sweep(2, out, rows, tile, plan, cursor)
                 elif height == 3:
-                    cursor = sweep(3, out, rows, tile, start, length, plan, cursor)
+                    cursor = sweep(3, out, rows, tile, plan, cursor)
                 else:
-                    cursor = sweep(TILE_ROWS, out, rows, tile, start, length, plan, cursor)
+                    cursor = sweep(TILE_ROWS, out, rows, tile, plan, cursor)
             sums, rows, count = sums + height * SUMS_STRIDE, rows + 8 * height, count - height
 
     return outer_product
