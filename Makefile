@@ -24,3 +24,17 @@ lint: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
+
+# These two take any Python that has the dependencies: make test-gpu GPU_PYTHON=python
+GPU_PYTHON ?= $(BIN)/python
+GPU_SETUP := $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/installed)
+GPU_RUN := PYTHONPATH="$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))" $(GPU_PYTHON)
+.PHONY: test-gpu bench-gpu
+
+test-gpu: $(GPU_SETUP)
+	$(GPU_RUN) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'PyTorch finds no GPU.')"
+	OMP_NUM_THREADS=1 $(GPU_RUN) -m pytest -n auto --maxprocesses 16 --dist worksteal \
+		-m '' -k '(triton or cuda or gpu) and not test_triton_compile and (not slow or beyond_32_bits)' $(ARGS)
+
+bench-gpu: $(GPU_SETUP)
+	$(GPU_RUN) benchmarks/gpu.py $(ARGS)

@@ -1,0 +1,156 @@
+"""The GPU's tables, each row against its goal, with every peer that is installed.
+
+python benchmarks/gpu.py [ROW]...
+"""
+
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import torch._inductor.config
+import typer
+from torch import bfloat16, float16, float32
+
+import moeroute
+from gpu_peers import installed_peers
+from moeroute.bench import (
+    COPY,
+    MODELS,
+    OURS,
+    WORKLOADS,
+    Batch,
+    Case,
+    Goal,
+    Model,
+    Peer,
+    Row,
+    Workload,
+    publish,
+    pytorch_peers,
+    run,
+    transforms,
+)
+from moeroute.bench.workloads import judge_gate
+from moeroute.verify.accuracy import judge_equal
+
+MOST_ROW_BYTES = 2**31
+WORKER_BYTES = 5 * 2**30  # Of GPU memory, for each process that fills the compilers' caches.
+
+EVERY_MODEL = list(MODELS.values())
+MIXTRAL, QWEN3, DEEPSEEK = map(MODELS.get, ("mixtral", "qwen3", "deepseek-v3"))
+SOFTMAX_MODELS = [model for model in EVERY_MODEL if model.groups is None]
+ODD = Model.unnamed(77, 5, 1001, renormalize=False)
+WIDE = [Model.unnamed(*sizes, renormalize=False) for sizes in [(256, 32), (999, 100), (2048, 1024), (20_000, 8)]]
+SMALL, LARGE = [1, 8, 64, 512], [4096, 32768]
+
+WORKLOADS["route"] = Workload(lambda b: partial(moeroute.route, b.logits, b.model.k, **b.options), judge_gate)
+WORKLOADS["plan"] = Workload(
+    lambda b: partial(moeroute.make_plan, b.ids, b.model.experts),
+    lambda b, plan: judge_equal((plan.row_to_slot, b.ids.flatten().argsort(stable=True).int())),
+)
+
+
+def grid(work, models, tokens, dtypes=(bfloat16,), **options):
+    if work == "gate":  # Without rows to hold, more batches fit in a pass.
+        models = [model._replace(hidden=0) for model in models]
+    cases = [Case(work, model, count, dtype, **options) for dtype in dtypes for model in models for count in tokens]
+    return [case for case in cases if case.row_bytes <= MOST_ROW_BYTES]
+
+
+def large_rows(work):
+    return grid(work, EVERY_MODEL, LARGE) + grid(work, [QWEN3], [4096], [float16, float32])
+
+
+TWICE_VLLM, BEHIND_NONE, NEAR_COPY = Goal(mean=2, against="vLLM"), Goal(worst=1), Goal(worst=0.9, against=COPY)
+ROWS = {
+    "gate": Row(
+        "Gate, T >= 4096",
+        grid("gate", SOFTMAX_MODELS, LARGE, [bfloat16, float32]) + grid("gate", [QWEN3], LARGE, [float16]),
+        [TWICE_VLLM, BEHIND_NONE],
+    ),
+    "grouped": Row(
+        "Grouped gate, T >= 4096", grid("gate", [DEEPSEEK], LARGE, [bfloat16, float32]), [TWICE_VLLM, BEHIND_NONE]
+    ),
+    "small-gate": Row("Gate, T <= 512", grid("gate", EVERY_MODEL, [8, 512])),
+    "path": Row("Gate to unpermute, T <= 512", grid("path", EVERY_MODEL, SMALL), [Goal(2, 1, "vLLM"), Goal()]),
+    "permute": Row("Plan + permute, T >= 4096", large_rows("permute"), [BEHIND_NONE]),
+    "permute-out": Row("Permute, T >= 4096", large_rows("permute_out"), [NEAR_COPY]),
+    "unpermute": Row("Unpermute, T >= 4096", large_rows("unpermute"), [NEAR_COPY, BEHIND_NONE]),
+    "training": Row(
+        "Forward + backward", grid("path", [MIXTRAL, QWEN3, DEEPSEEK], [512, 4096], backward=True), [BEHIND_NONE]
+    ),
+    "unusual": Row(
+        "Unusual shapes",
+        grid("gate", WIDE, [64, 1024])
+        + grid("path", [ODD], [20, 300, 2000, 20_000])
+        + grid("unpermute_eighth", [QWEN3], [64, 4096]),
+    ),
+    "host": Row(
+        "One token", [Case(work, QWEN3, 1) for work in ("gate", "plan", "route", "permute_out", "unpermute")], []
+    ),
+}
+
+
+def when_worth_compiling(peer):
+    """Each shape costs torch.compile seconds, and it is no contender where launches dominate."""
+
+    def prepare(batch):
+        case = batch.case
+        large = case.tokens in LARGE and case.dtype is bfloat16 and case.work != "unpermute_eighth"
+        return peer.prepare(batch) if large or case.backward else None
+
+    return peer._replace(prepare=prepare) if peer.compiled else peer
+
+
+@cache
+def all_peers():
+    installed, versions = installed_peers()
+    return [*map(when_worth_compiling, pytorch_peers(compiled=True)), *installed], versions
+
+
+def compile_case(case):
+    # Inductor would keep the tuning that it did while other processes had the GPU.
+    torch._inductor.config.autotune_local_cache = False
+    batch = Batch(case, torch.device("cuda"), 0, {})
+    for peer in [Peer(OURS, [case.work], WORKLOADS[case.work].prepare), *all_peers()[0]]:
+        with suppress(Exception):  # The timed run meets the same error, and reports it.
+            if case.work in peer.works and (call := peer.prepare(batch)):
+                call = transforms.compiled(call, batch) if peer.compiled else call
+                (transforms.with_backward(call, batch) if case.backward else call)()
+    del batch
+    torch.cuda.empty_cache()
+
+
+def fill_caches(cases):
+    """Compiling takes far longer than timing, so do it first on every core, for the compilers to keep on disk."""
+    workers = min(os.cpu_count(), torch.cuda.mem_get_info()[0] // WORKER_BYTES)
+    with ProcessPoolExecutor(max(workers, 1), multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(compile_case, sorted(cases, key=lambda case: not case.backward)))
+
+
+def main(
+    rows: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(ROWS)}. All by default.")] = None,
+    seconds: Annotated[float, typer.Option(min=0, help="Least time for each case and mode.")] = 0.05,
+    output: Annotated[Path, typer.Option(help="Gets .json, .md and .png.")] = Path("benchmarks/results/gpu"),
+):
+    if unknown := set(rows or ()) - set(ROWS):
+        raise typer.BadParameter(f"no row is called {', '.join(unknown)}; there are {', '.join(ROWS)}")
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs an NVIDIA GPU, and PyTorch finds none.")
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    chosen, (peers, versions) = [ROWS[name] for name in rows or ROWS], all_peers()
+    print("Peers:", ", ".join(f"{name} {version}" for name, version in versions.items()))
+    fill_caches([case for row in chosen for case in row.cases])
+    report = run(chosen, peers, "cuda", seconds)
+    report.machine.update(versions)
+    publish(report, output)
+
+
+if __name__ == "__main__":
+    typer.run(main)
