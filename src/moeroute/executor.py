@@ -52,10 +52,8 @@ class UnpermuteExecutor:
                 raise invalid("stream", f"None or a CUDA stream of the tensors' device, {self.out.device}", stream)
             with torch.cuda.stream(stream):
                 return self.run()
-        if self._staged:
-            with torch.inference_mode():  # The scratch may have been allocated in that mode.
-                for scratch, source in self._staged:
-                    scratch.copy_(source)
+        for scratch, source in self._staged:
+            scratch.copy_(source)
         torch._C._increment_version((self.out,))
         self._backend.unpermute(*self._arguments)
         return self.out
@@ -79,4 +77,5 @@ def prepare_unpermute_with_ep(
     for name, tensor in (("permuted_tokens", permuted_tokens), ("probs", probs)):
         if needs_gradient(tensor):
             raise invalid(name, "a tensor that needs no gradient in a two-phase call", "one that requires grad")
-    return UnpermuteExecutor(window, permuted_tokens, index, probs, out)
+    with torch.inference_mode(False):  # Or what it allocates could not be written outside that mode.
+        return UnpermuteExecutor(window, permuted_tokens, index, probs, out)

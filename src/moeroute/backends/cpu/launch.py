@@ -16,8 +16,9 @@ from moeroute.shortcut import step
 
 FLOAT_CODES = {getattr(torch, name): code for code, name in enumerate(FLOAT_TYPES)}
 
-BYTES_PER_THREAD = 128 << 10  # Less is moved sooner than another thread wakes.
-STREAMING_BYTES = 24 << 20  # An output this large has left the caches before anything reads it.
+BYTES_PER_THREAD = 256 << 10  # Less is moved sooner than another thread wakes.
+SLOT_BYTES = 256  # What could be moved in the time that it takes to look at a slot.
+STREAMING_BYTES = 24 << 20  # A kernel that moves this much pushes its own output out of the caches.
 
 _METH_FASTCALL = 0x80
 _NAME = ctypes.c_char_p(b"moeroute_kernel")

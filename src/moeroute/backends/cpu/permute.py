@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from moeroute.backends.cpu.launch import BYTES_PER_THREAD, kernel, parts, should_stream
+from moeroute.backends.cpu.launch import BYTES_PER_THREAD, SLOT_BYTES, kernel, parts, should_stream
 from moeroute.backends.layout import dense, dense_index, dense_rows
 from moeroute.backends.protocol import Window
 
@@ -13,13 +13,13 @@ def permute(
     tokens, stride = dense_rows(tokens)
     index = dense_index(index)
     count, k = index.shape
-    itemsize, size = tokens.itemsize, out.nbytes
+    itemsize, size = tokens.itemsize, out.nbytes + tokens.nbytes
     experts = 0
     if offsets is not None:
         offsets, experts = offsets.contiguous(), offsets.numel()
         if not experts:
             row_to_slot = offsets = None
-    threads = parts(size, BYTES_PER_THREAD)
+    threads = parts(size + SLOT_BYTES * count * k, BYTES_PER_THREAD)
     kernel("permute")(
         *(threads, 1, threads, tokens, stride * itemsize, tokens.shape[1] * itemsize),
         *(index, index.itemsize, count * k, k, *window),

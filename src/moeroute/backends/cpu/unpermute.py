@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from moeroute.backends.cpu.launch import BYTES_PER_THREAD, FLOAT_CODES, kernel, parts, should_stream, workspace
+from moeroute.backends.cpu.launch import BYTES_PER_THREAD, FLOAT_CODES, SLOT_BYTES, kernel, parts, should_stream, workspace
 from moeroute.backends.cpu.limits import TERM_BYTES, TERMS_AHEAD, TERMS_PER_BATCH
 from moeroute.backends.layout import dense, dense_index, dense_rows
 from moeroute.backends.protocol import Addends, Window
@@ -21,8 +21,8 @@ def unpermute(
 ) -> None:
     index = dense_index(index)
     tokens, k = index.shape
-    size = out.nbytes
-    threads = parts(size * (k + 1), BYTES_PER_THREAD)
+    size = out.nbytes + min(out.nbytes * k, (window.end - window.start) * out.shape[1] * out.itemsize)
+    threads = parts(size + SLOT_BYTES * tokens * k, BYTES_PER_THREAD)
     terms = (TERMS_PER_BATCH + TERMS_AHEAD + 2 * k + 2) * TERM_BYTES
     kernel("unpermute", rows.dtype)(
         *(threads if launch else 0, 1, threads, workspace(threads, terms), terms, *dense_rows(rows), out.shape[1]),
@@ -45,7 +45,8 @@ def unpermute_backward(
     index = dense_index(index)
     tokens, k = index.shape
     row_count, size = (0, 0) if grad_rows is None else (grad_rows.shape[0], grad_rows.nbytes)
-    threads = parts(size + grad_out.nbytes * k, BYTES_PER_THREAD)
+    size += grad_out.nbytes + (0 if rows is None else rows.nbytes)
+    threads = parts(size + SLOT_BYTES * tokens * k, BYTES_PER_THREAD)
     kernel("unpermute_backward", grad_out.dtype)(
         *(threads, 1, threads, *dense_rows(grad_out), *((None, 0) if rows is None else dense_rows(rows))),
         *(grad_out.shape[1], index, index.itemsize, tokens * k, k, *window, *_with_code(weights)),

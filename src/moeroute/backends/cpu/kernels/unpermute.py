@@ -35,15 +35,16 @@ def build(dtype: str) -> Callable[..., None]:
         return [full(F32, 16, 0)] * (lines * per_line)
 
     @traced
-    def accumulate(
-        sums: Sequence[Value], term: Value, offset: Value, later: Value, lead: Value, count: Any = None
-    ) -> list[Value]:
+    def accumulate(sums: Sequence[Value], term: Value, offset: Value, count: Any = None) -> list[Value]:
         address, weight = read(I64, term, 0) + offset, read(F32, term + 8, 0)
-        upcoming, values = read(I64, term + later, 0) + lead, []
-        for line in range(0, len(sums) // per_line * LINE, LINE):
-            prefetch(upcoming + line)
-            values += load_line(kind, address + line, count)
+        lines = range(0, len(sums) // per_line * LINE, LINE)
+        values = (value for line in lines for value in load_line(kind, address + line, count))
         return [fma(value, weight, partial) for value, partial in zip(values, sums, strict=True)]
+
+    @traced
+    def prefetch_block(address: Value) -> None:
+        for line in range(0, block, LINE):
+            prefetch(address + line)
 
     @traced
     def finish(address: Value, sums: Sequence[Value], streaming: Any, count: Any = None) -> None:
@@ -62,18 +63,27 @@ def build(dtype: str) -> Callable[..., None]:
         if distance >= row_size:
             distance, ahead = row_size, max(terms, PREFETCH_BYTES // row_size)
         ahead = min(ahead, TERMS_AHEAD) * TERM_BYTES
+        # With so few instructions per line, several long rows are read faster by the processor's prefetcher alone.
+        prefetching = size < 4 or row_size < 4096 or terms < 4
+        for term in range(first + ahead, last + ahead, TERM_BYTES):
+            prefetch(read(I64, term, 0) + row_size - 1)  # An unaligned row ends in one more line.
         offset = left
         while offset + block <= right:
             sums, lead = zeros(lines), offset + distance
             later, lead = (0, lead) if lead < row_size else (ahead, lead - row_size)
             for term in range(first, last, TERM_BYTES):
-                sums = accumulate(sums, term, offset, later, lead)
+                if prefetching:
+                    prefetch_block(read(I64, term + later, 0) + lead)
+                sums = accumulate(sums, term, offset)
+            if not streaming:
+                prefetch_block(out + offset + 1024)
             finish(out + offset, sums, streaming)
             offset += block
         while offset < right:
             rest, count = zeros(1), min(LINE, right - offset) // size
             for term in range(first, last, TERM_BYTES):
-                rest = accumulate(rest, term, offset, ahead, max(0, offset + distance - row_size), count)
+                prefetch(read(I64, term + ahead, 0) + max(0, offset + distance - row_size))
+                rest = accumulate(rest, term, offset, count)
             finish(out + offset, rest, streaming and count * size == LINE, count)
             offset += LINE
 

@@ -127,7 +127,7 @@ def build(dtype: str) -> Callable[..., None]:
                 upcoming = upcoming if rows else grad + grad_stride
                 aligned = streaming != 0 and grad_row & (LINE - 1) == 0
                 dots, whole = zeros(4), row_size & -block
-                distance = min(row_size, PREFETCH_BYTES // 2)
+                distance = min(row_size, PREFETCH_BYTES // 4)
                 for offset in range(0, whole, block):
                     lead = offset + distance
                     lead += (row or grad) if lead < row_size else upcoming - row_size
