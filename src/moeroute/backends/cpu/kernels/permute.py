@@ -36,11 +36,17 @@ def build() -> Callable[..., None]:
             first, last, low = 0, slots, start + begin * rows // parts
             high = stop if end == parts else start + end * rows // parts
         token, choice = divmod(first, max(k, 1))
+        destination = source = 0
         for slot in range(first, last):
             position = read_index(index, itemsize, slot)
             if low <= position < high:
-                copy_row(out + (position - start) * row_size, tokens + token * stride, row_size, streaming)
+                following = out + (position - start) * row_size
+                if destination:  # Each copy waits for the next one's address, to prefetch it.
+                    copy_row(destination, source, row_size, streaming, following)
+                destination, source = following, tokens + token * stride
             token, choice = (token + 1, 0) if choice + 1 == k else (token, choice + 1)
+        if destination:
+            copy_row(destination, source, row_size, streaming, destination)
         if row_to_slot:
             for part in range(begin, end):
                 zero_unused_rows(part, parts, out, row_size, row_to_slot, rows)

@@ -1,16 +1,18 @@
 """Writing whole rows of bytes."""
 
-from moeroute.backends.cpu.jit.memory import copy_bytes, fill_bytes, load, read, store, stream
+from moeroute.backends.cpu.jit.memory import copy_bytes, fill_bytes, load, prefetch, read, store, stream
 from moeroute.backends.cpu.jit.tracing import inlined
 from moeroute.backends.cpu.jit.values import I32
 from moeroute.backends.cpu.limits import LINE
 
-_STRING_COPY_BYTES = 8192  # From here on the C library's string instruction has paid for its start.
+_WRITE_AHEAD = 2048
+_STRING_COPY_BYTES = 4096  # Beyond this, the C library's string instruction has paid for its start.
 
 
 @inlined
-def copy_row(destination: int, source: int, size: int, streaming: int) -> None:
-    if size < LINE or (size >= _STRING_COPY_BYTES and not streaming):
+def copy_row(destination: int, source: int, size: int, streaming: int, following: int) -> None:
+    """`following` is the row that will be written next."""
+    if size < LINE or (size > _STRING_COPY_BYTES and not streaming):
         copy_bytes(destination, source, size)
         return
     head = -destination & (LINE - 1)
@@ -24,7 +26,9 @@ def copy_row(destination: int, source: int, size: int, streaming: int) -> None:
             copy_bytes(destination + tail, source + tail, size - tail)
     else:
         store(destination, load(I32, 16, source))
+        distance = min(size, _WRITE_AHEAD)
         for offset in range(head, tail, LINE):
+            prefetch(offset + distance + (destination if offset + distance < size else following - size))
             store(destination + offset, load(I32, 16, source + offset))
         store(destination + size - LINE, load(I32, 16, source + size - LINE))
 

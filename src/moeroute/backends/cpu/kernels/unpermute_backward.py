@@ -1,5 +1,6 @@
 """Both gradients of unpermute in one pass. Going by token reads each incoming gradient from memory once."""
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,33 +27,27 @@ def build(dtype: str) -> Callable[..., None]:
 
     @traced
     def step(
-        lines: int,
-        dots: Sequence[Value],
-        grad: Value,
-        row: Value,
-        upcoming: Value,
-        grad_row: Value,
-        weight: Value,
-        offset: Value,
-        streaming: Value,
-        count: Any = None,
+        lines: int, dots: Sequence[Value], slot: Sequence[Value], offset: Value, streaming: Any, count: Any = None
     ) -> list[Value]:
-        """Add `lines` of grad * row to `dots`, and write weight * grad. A row at address 0 is left out."""
-        dots = list(dots)
-        for line in range(lines):
-            at = offset + line * LINE
-            grads = load_line(kind, grad + at, count)
-            prefetch(upcoming + line * LINE)
-            factors = load_line(kind, where(row == 0, grad, row) + at, count)
-            for i, (x, y) in enumerate(zip(grads, factors, strict=True), line * per_line):
-                dots[i] = fma(x, y, dots[i])
+        """Add `lines` of grad * row to `dots`, and write weight * grad unless its address is 0."""
+        grad, row, grad_row, weight = slot
+        starts = [offset + line * LINE for line in range(lines)]
+        grads = [load_line(kind, grad + start, count) for start in starts]
 
-            def write_line(grads: Sequence[Value] = grads, at: Value = at) -> None:
-                scaled = join_line(kind, [x * weight for x in grads])
-                branch(streaming, lambda: stream(grad_row + at, scaled), lambda: store(grad_row + at, scaled, count))
+        def write_all(put: Callable[..., None], *count: Any) -> None:
+            for start, line in zip(starts, grads, strict=True):
+                put(grad_row + start, join_line(kind, [x * weight for x in line]), *count)
 
-            branch(grad_row != 0, write_line)
-        return dots
+        factors = [x for start in starts for x in load_line(kind, row + start, count)]
+        added = [fma(*terms) for terms in zip(itertools.chain(*grads), factors, dots, strict=False)]
+        branch(grad_row != 0, lambda: branch(streaming, lambda: write_all(stream), lambda: write_all(store, count)))
+        return [*added, *dots[len(added) :]]
+
+    @traced
+    def prefetch_block(row: Value, next_row: Value, lead: Value, row_size: Value) -> None:
+        address = where(lead < row_size, row, next_row - row_size) + lead
+        for line in range(0, block, LINE):
+            prefetch(address + line)
 
     @traced
     def dot_total(dots: Sequence[Value]) -> Value:
@@ -106,17 +101,19 @@ def build(dtype: str) -> Callable[..., None]:
     ) -> None:
         row_size, grad_stride, stride = hidden * size, grad_stride * size, stride * size
         first, last = begin * slots // parts, end * slots // parts
-        later = first
+        later, distance = first, min(row_size, PREFETCH_BYTES // 4)
         for slot in range(first, last):
             position, dot = read_index(index, itemsize, slot), 0.0
             if start <= position < stop:
                 grad = grad_out + slot // k * grad_stride
-                row = upcoming = rows + (position - start) * stride if rows else 0
                 later = max(later, slot + 1)
                 while later < last and not start <= read_index(index, itemsize, later) < stop:
                     later += 1
-                if later < last:
-                    upcoming = rows + (read_index(index, itemsize, later) - start) * stride
+                following = read_index(index, itemsize, min(later, slots - 1)) - start
+                # Where the weights need no gradient, the dot product is of what is in the cache anyway, and unused.
+                row, next_row = grad, grad + grad_stride
+                if rows:
+                    row, next_row = rows + (position - start) * stride, rows + following * stride
                 grad_row = 0
                 if grad_rows and read(I32, row_to_slot, position - start) == slot:
                     grad_row = grad_rows + (position - start) * row_size
@@ -124,17 +121,16 @@ def build(dtype: str) -> Callable[..., None]:
                         sum_chain(grad_row, row_size, slot, next_slot, k, grad_out, grad_stride, weights, weights_code)
                         grad_row = 0
                 weight = read_float(weights_code, weights, slot) if weights else full(F32, 0, 1)
-                upcoming = upcoming if rows else grad + grad_stride
                 aligned = streaming != 0 and grad_row & (LINE - 1) == 0
-                dots, whole = zeros(4), row_size & -block
-                distance = min(row_size, PREFETCH_BYTES // 4)
-                for offset in range(0, whole, block):
-                    lead = offset + distance
-                    lead += (row or grad) if lead < row_size else upcoming - row_size
-                    dots = step(lines, dots, grad, row, lead, grad_row, weight, offset, aligned)
-                for offset in range(whole, row_size, LINE):
-                    count = min(LINE, row_size - offset) // size
-                    dots = step(1, dots, grad, row, upcoming + offset, grad_row, weight, offset, False, count)
+                dots, operands = zeros(4), (grad, row, grad_row, weight)
+                for offset in range(0, row_size, block):
+                    prefetch_block(row, next_row, offset + distance, row_size)
+                    if grad_row and not aligned:
+                        prefetch_block(grad_row, grad_rows + following * row_size, offset + distance, row_size)
+                    if offset + block <= row_size:
+                        dots = step(lines, dots, operands, offset, aligned)
+                for offset in range(row_size & -block, row_size, LINE):
+                    dots = step(1, dots, operands, offset, False, min(LINE, row_size - offset) // size)
                 dot = dot_total(dots)
             if grad_weights:
                 write_float(grad_weights_code, grad_weights, slot, dot)
