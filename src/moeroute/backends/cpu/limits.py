@@ -14,7 +14,7 @@ LANE_GATE_GROUPS = 64
 
 COUNT, SCAN, PLACE = 1, 2, 4  # The plan's phases.
 
-PREFETCH_BYTES = 16384  # Enough to cover memory's latency, and little enough to wait in the first-level cache.
+PREFETCH_BYTES = 6144  # Enough to cover memory's latency, and little enough to wait in the first-level cache.
 TERM_BYTES = 16  # Unpermute lists an address and a weight for each row that it will read.
 TERMS_PER_BATCH = 512
 TERMS_AHEAD = 32

@@ -2,7 +2,15 @@
 
 from torch import Tensor
 
-from moeroute.backends.cpu.launch import BYTES_PER_THREAD, FLOAT_CODES, SLOT_BYTES, kernel, parts, should_stream, workspace
+from moeroute.backends.cpu.launch import (
+    BYTES_PER_THREAD,
+    FLOAT_CODES,
+    SLOT_BYTES,
+    kernel,
+    parts,
+    should_stream,
+    workspace,
+)
 from moeroute.backends.cpu.limits import TERM_BYTES, TERMS_AHEAD, TERMS_PER_BATCH
 from moeroute.backends.layout import dense, dense_index, dense_rows
 from moeroute.backends.protocol import Addends, Window

@@ -68,7 +68,8 @@ def build(dtype: str) -> Callable[..., None]:
         for term in range(first + ahead, last + ahead, TERM_BYTES):
             prefetch(read(I64, term, 0) + row_size - 1)  # An unaligned row ends in one more line.
         offset = left
-        while offset + block <= right:
+        while offset < right and right - left >= block:
+            offset = min(offset, right - block)  # The last block may repeat some columns.
             sums, lead = zeros(lines), offset + distance
             later, lead = (0, lead) if lead < row_size else (ahead, lead - row_size)
             for term in range(first, last, TERM_BYTES):
@@ -84,7 +85,7 @@ def build(dtype: str) -> Callable[..., None]:
             for term in range(first, last, TERM_BYTES):
                 prefetch(read(I64, term + ahead, 0) + max(0, offset + distance - row_size))
                 rest = accumulate(rest, term, offset, count)
-            finish(out + offset, rest, streaming and count * size == LINE, count)
+            finish(out + offset, rest, streaming, count)
             offset += LINE
 
     def unpermute(
@@ -148,7 +149,7 @@ def build(dtype: str) -> Callable[..., None]:
                 last, row = terms + read(I32, ends, current - batch) * TERM_BYTES, out + current * row_size
                 from_column = left * block if current == first_token else 0
                 to_column = min(row_size, (right + 1) * block) if current == last_token else row_size
-                aligned = streaming != 0 and row & (LINE - 1) == 0
+                aligned = streaming != 0 and (row | row_size) & (LINE - 1) == 0
                 sum_terms(row, first, last, row_size, from_column, to_column, aligned)
                 first = last
         if streaming:

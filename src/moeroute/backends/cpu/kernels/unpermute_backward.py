@@ -101,7 +101,7 @@ def build(dtype: str) -> Callable[..., None]:
     ) -> None:
         row_size, grad_stride, stride = hidden * size, grad_stride * size, stride * size
         first, last = begin * slots // parts, end * slots // parts
-        later, distance = first, min(row_size, PREFETCH_BYTES // 4)
+        later, distance = first, min(row_size, PREFETCH_BYTES // 2)
         for slot in range(first, last):
             position, dot = read_index(index, itemsize, slot), 0.0
             if start <= position < stop:
