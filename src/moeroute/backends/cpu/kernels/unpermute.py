@@ -12,7 +12,7 @@ from moeroute.backends.cpu.jit.floats import KINDS, join_line, load_line, read_f
 from moeroute.backends.cpu.jit.memory import fence, prefetch, read, read_index, scratch, stack, store, stream, write
 from moeroute.backends.cpu.jit.target import NATIVE_LANES
 from moeroute.backends.cpu.jit.tracing import inlined, traced
-from moeroute.backends.cpu.jit.values import F32, I32, I64, Value, branch, fma, full
+from moeroute.backends.cpu.jit.values import F32, I32, I64, Value, branch, fma, full, maximum, minimum
 from moeroute.backends.cpu.limits import LINE, PREFETCH_BYTES, TERM_BYTES, TERMS_AHEAD, TERMS_PER_BATCH
 
 
@@ -30,31 +30,39 @@ def build(dtype: str) -> Callable[..., None]:
     lines = max(1, NATIVE_LANES // 2 // per_line)  # As many as keep the sums in eight registers.
     block = lines * LINE
 
+    def lines_of(length: Value | None) -> list[tuple[Any, Value | None]]:
+        """The offset of each line of a block and, if the block has only `length` bytes, its number of elements."""
+        offsets = range(0, block, LINE)
+        if length is None:
+            return [(at, None) for at in offsets]
+        # Even a masked load waits for its lines, so an empty one stays on the last line that has been prefetched.
+        last = (length - 1) & -LINE
+        return [(minimum(at, last), minimum(maximum(length - at, 0), LINE) >> size // 2) for at in offsets]
+
     @traced
-    def zeros(lines: int) -> list[Value]:
+    def zeros() -> list[Value]:
         return [full(F32, 16, 0)] * (lines * per_line)
 
     @traced
-    def accumulate(sums: Sequence[Value], term: Value, offset: Value, count: Any = None) -> list[Value]:
+    def accumulate(sums: Sequence[Value], term: Value, offset: Value, length: Value | None = None) -> list[Value]:
         address, weight = read(I64, term, 0) + offset, read(F32, term + 8, 0)
-        lines = range(0, len(sums) // per_line * LINE, LINE)
-        values = (value for line in lines for value in load_line(kind, address + line, count))
+        values = (value for at, count in lines_of(length) for value in load_line(kind, address + at, count))
         return [fma(value, weight, partial) for value, partial in zip(values, sums, strict=True)]
 
     @traced
-    def prefetch_block(address: Value) -> None:
-        for line in range(0, block, LINE):
-            prefetch(address + line)
+    def prefetch_block(address: Value, length: Value | None = None) -> None:
+        for at, _ in lines_of(length):
+            prefetch(address + at)
 
     @traced
-    def finish(address: Value, sums: Sequence[Value], streaming: Any, count: Any = None) -> None:
+    def finish(address: Value, sums: Sequence[Value], streaming: Any, length: Value | None = None) -> None:
         joined = [join_line(kind, sums[start : start + per_line]) for start in range(0, len(sums), per_line)]
 
-        def write_all(put: Callable[..., None], *count: Any) -> None:
-            for line, value in enumerate(joined):
-                put(address + line * LINE, value, *count)
+        def write_all(streamed: bool) -> None:
+            for (at, count), value in zip(lines_of(length), joined, strict=True):
+                stream(address + at, value) if streamed else store(address + at, value, count)
 
-        branch(streaming, lambda: write_all(stream), lambda: write_all(store, count))
+        branch(streaming, lambda: write_all(True), lambda: write_all(False))
 
     @inlined
     def sum_terms(out: int, first: int, last: int, row_size: int, left: int, right: int, streaming: bool) -> None:
@@ -66,11 +74,11 @@ def build(dtype: str) -> Callable[..., None]:
         # With so few instructions per line, several long rows are read faster by the processor's prefetcher alone.
         prefetching = size < 4 or row_size < 4096 or terms < 4
         for term in range(first + ahead, last + ahead, TERM_BYTES):
-            prefetch(read(I64, term, 0) + row_size - 1)  # An unaligned row ends in one more line.
+            prefetch(read(I64, term, 0) + ((row_size - 1) | (LINE - 1)))  # An unaligned row ends in one more line.
         offset = left
         while offset < right and right - left >= block:
             offset = min(offset, right - block)  # The last block may repeat some columns.
-            sums, lead = zeros(lines), offset + distance
+            sums, lead = zeros(), offset + distance
             later, lead = (0, lead) if lead < row_size else (ahead, lead - row_size)
             for term in range(first, last, TERM_BYTES):
                 if prefetching:
@@ -80,13 +88,12 @@ def build(dtype: str) -> Callable[..., None]:
                 prefetch_block(out + offset + 1024)
             finish(out + offset, sums, streaming)
             offset += block
-        while offset < right:
-            rest, count = zeros(1), min(LINE, right - offset) // size
+        if right - left < block:
+            sums = zeros()
             for term in range(first, last, TERM_BYTES):
-                prefetch(read(I64, term + ahead, 0) + max(0, offset + distance - row_size))
-                rest = accumulate(rest, term, offset, count)
-            finish(out + offset, rest, streaming, count)
-            offset += LINE
+                prefetch_block(read(I64, term + ahead, 0), right - left)
+                sums = accumulate(sums, term, left, right - left)
+            finish(out + left, sums, False, right - left)
 
     def unpermute(
         begin: int,
