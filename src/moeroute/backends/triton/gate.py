@@ -20,10 +20,10 @@ from moeroute.backends.triton.scores import LOWEST, RENORMALIZE_EPSILON, exp_bel
 MAX_WIDTH = 8192  # A column number must fit in the 13 low bits that float16 leaves unused in a float32.
 MAX_GROUPS = 32  # The kept ones are bits of one word.
 MAX_CHOICES = 64  # Beyond this, sorting a row is quicker than a pass for each choice.
-# Up to this many logits the GPU is not full, so each token is spread thin to finish soon. Beyond it each thread takes
-# many logits, which saves exchanges between threads.
-FEW_LOGITS = 2**17
-_LOGITS_PER_THREAD = 32
+# Up to this many tokens the GPU is not full, so each gets a warp and finishes soon. Beyond it each thread takes many
+# logits of one token, which saves exchanges between threads.
+FEW_TOKENS = 1024
+_MOST_PER_THREAD = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,14 +189,21 @@ def gate_multiples(vector: int) -> dict[str, int]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _variant(spec: GateSpec, experts: int, vector: int, few: bool) -> Variant | None:
+def _variant(spec: GateSpec, experts: int, vector: int, few: bool, narrow: bool) -> Variant | None:
     width = padded_width(spec, experts)
     if width is None:
         return None
-    per_thread = min(max(width // WARP, 1) if few else width, _LOGITS_PER_THREAD)
-    warps = max(width // per_thread // WARP, 1)
-    tile = gate_tile(spec, experts, vector, warps, per_thread)
-    return Variant(_gate, warps, gate_multiples(vector), G=tile)
+    thinnest = min(width // WARP, _MOST_PER_THREAD)
+    if few and thinnest:
+        per_thread = thinnest
+    elif narrow and width >= 128:
+        per_thread = _MOST_PER_THREAD
+    else:  # Keys that are not narrow take more registers, and the GPU may have to wait while one warp settles a tie.
+        per_thread = max(thinnest, min(width, _MOST_PER_THREAD // 2))
+    # One warp needs no barriers. But programs start at about one a nanosecond, so of many tokens each takes several.
+    threads = width // per_thread
+    warps = 2 if threads == WARP and not few else max(threads // WARP, 1)
+    return Variant(_gate, warps, gate_multiples(vector), G=gate_tile(spec, experts, vector, warps, per_thread))
 
 
 def gate(
@@ -215,7 +222,7 @@ def gate(
         return
     inputs, stride, vector = gate_inputs(spec, logits, bias, mask, replay)
     tensors = (*inputs, dense(finished), weights, ids, row_idx)
-    variant = _variant(spec, experts, vector, count * experts <= FEW_LOGITS)
+    variant = _variant(spec, experts, vector, count <= FEW_TOKENS, bias is None and logits.itemsize == 2)
     if variant is None:
         gate_wide(spec, vector, *tensors)
     else:

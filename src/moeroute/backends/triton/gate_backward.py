@@ -15,8 +15,7 @@ from moeroute.backends.triton.launch import Variant, await_inputs, power_of_two,
 from moeroute.backends.triton.scores import RENORMALIZE_EPSILON, exp_below, load_logits, raw_score, scan_peak, slope
 
 _TILE = 1024
-_MAX_SLOTS = 256
-_WARPS = 4
+_MAX_SLOTS = 128
 
 
 @triton.jit
@@ -102,7 +101,8 @@ def _variant(scoring: str, renormalize: bool, k: int, experts: int, vector: int)
     tokens = min(_TILE // block, _MAX_SLOTS // slots)
     shape = {"K": k, "SLOTS": slots, "EXPERTS": experts, "BLOCK": block, "TOKENS": tokens}
     multiples = dict.fromkeys(("logits", "grad_logits", "stride"), vector)
-    return Variant(_gate_backward, _WARPS, multiples, SCORING=scoring, RENORMALIZE=renormalize, **shape)
+    warps = 1 if experts <= _TILE and k <= _MAX_SLOTS else 4  # Threads without a slot would repeat the others' work.
+    return Variant(_gate_backward, warps, multiples, SCORING=scoring, RENORMALIZE=renormalize, **shape)
 
 
 def gate_backward(spec: GateSpec, grad_weights: Tensor, logits: Tensor, ids: Tensor, grad_logits: Tensor) -> None:

@@ -22,6 +22,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 VECTOR_BYTES = 16  # The widest load or store of one thread.
 WARP = 32
 _FIRST_OVERLAPPING_ARCH = 90
+_FEW_PROGRAMS = tl.constexpr(132)  # One for each multiprocessor of an H100.
 _binaries: list[Any] = []  # A captured graph can outlive any cache, and Triton unloads a binary that it collects.
 
 
@@ -62,11 +63,9 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
     """Every kernel's first statement: wait until all earlier work is done, then let the next kernel start up."""
     if OVERLAP:
         gdc_wait()
-        if tl.num_programs(0) < OVERLAP:
+        # On a busy GPU the next kernel's programs would crowd onto whichever multiprocessors had room.
+        if tl.num_programs(0) <= _FEW_PROGRAMS:
             gdc_launch_dependents()
-
-
-TRIGGER = 132
 
 
 class Variant:
@@ -107,7 +106,7 @@ class Variant:
 
     def compile(self, dtypes: Sequence[torch.dtype | None], aligned: bool, target: GPUTarget) -> Any:
         """Build the binary for tensors of these dtypes. This needs no GPU."""
-        overlap = TRIGGER if target.arch >= _FIRST_OVERLAPPING_ARCH else 0
+        overlap = target.arch >= _FIRST_OVERLAPPING_ARCH
         constants = {**self.constants, "OVERLAP": overlap}
         signature, attributes = {}, {}
         for position, parameter in enumerate(self.kernel.params):
@@ -122,7 +121,7 @@ class Variant:
             if multiple:
                 attributes[position,] = [["tt.divisibility", multiple]]
         source = ASTSource(self.kernel, signature, constants, attributes)
-        return triton.compile(source, target, {**self._options, "launch_pdl": bool(overlap)})
+        return triton.compile(source, target, {**self._options, "launch_pdl": overlap})
 
     def _launcher(self, device: int, *dtypes: torch.dtype | None) -> Callable[..., None]:
         """A function that takes only the address from each tensor, so that a shortcut can repeat it."""

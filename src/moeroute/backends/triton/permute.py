@@ -9,10 +9,9 @@ from torch import Tensor
 
 from moeroute.backends.layout import dense, dense_index, dense_rows
 from moeroute.backends.protocol import Window
-from moeroute.backends.triton import rows as tiling
 from moeroute.backends.triton.indexing import locate
-from moeroute.backends.triton.launch import Variant, await_inputs, power_of_two, vector_width
-from moeroute.backends.triton.rows import MAX_UNROLLED, my_tile, row_tile
+from moeroute.backends.triton.launch import VECTOR_BYTES, Variant, await_inputs, power_of_two, vector_width
+from moeroute.backends.triton.rows import MAX_UNROLLED, WARPS, my_tile, row_tile
 
 _COPIED_AS_THEY_ARE = frozenset({torch.float32, torch.float16, torch.bfloat16})
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
@@ -48,11 +47,15 @@ def _permute(
     token, column = my_tile(HIDDEN, TOKENS, COLUMNS)
     token, column = token[:, :, None], column[:, None, :]
     inside = column < HIDDEN
-    values = tl.load(tokens + token * stride + column, (token < count) & inside)
     for first in range(0, K, SLOTS):
         j = first + tl.arange(0, SLOTS)[None, :, None]
         slot = token * K + j
         row, named = locate(index + slot, (token < count) & (j < K), start, rows)
+        wanted = token < count
+        # With a share of the rows, many tokens go nowhere. With all of them, it is quicker not to wait for the index.
+        if row_to_slot is None or offsets is not None:
+            wanted = tl.max(named.to(tl.int32), 1, keep_dims=True) != 0
+        values = tl.load(tokens + token * stride + column, wanted & inside)
         if row_to_slot is not None:
             vacant = tl.load(row_to_slot + slot, j < _share(rows, token, K), other=0) < 0
             if offsets is not None:
@@ -66,10 +69,8 @@ def _permute(
 def _variant(k: int, hidden: int, itemsize: int, vector: int) -> tuple[Variant, int, int]:
     tokens, columns = row_tile(hidden, itemsize)
     multiples = dict.fromkeys(("tokens", "out", "stride"), vector)
-    slots = min(power_of_two(k), MAX_UNROLLED * vector * itemsize // 16)
-    variant = Variant(
-        _permute, tiling.WARPS, multiples, K=k, SLOTS=slots, TOKENS=tokens, COLUMNS=columns, HIDDEN=hidden
-    )
+    slots = min(power_of_two(k), MAX_UNROLLED * vector * itemsize // VECTOR_BYTES)  # Narrow stores take registers.
+    variant = Variant(_permute, WARPS, multiples, K=k, SLOTS=slots, TOKENS=tokens, COLUMNS=columns, HIDDEN=hidden)
     return variant, tokens, -(-hidden // columns)
 
 

@@ -235,7 +235,7 @@ def _tiled(width: int, few: bool) -> tuple[Variant, Variant, Variant]:
     tile, scanned = max(_TILE, width // _COUNTS_PER_SLOT), max(width // 256, 4)
     bins = bins_for(width)
     return (
-        Variant(_sort_tiles, min(tile // 128, 8), {"ids": 4}, TILE=tile, BINS=bins),
+        Variant(_sort_tiles, min(tile // 128, 8), {"ids": 4}, registers=128, TILE=tile, BINS=bins),
         Variant(_scan_tiles, 4, TILES=_SCANNED_CELLS // scanned, EXPERTS=scanned),
         Variant(_place, 8, TILE=tile, BINS=bins, UNSCANNED_TILES=_FEW_TILES if few else 0),
     )

@@ -54,7 +54,7 @@ def _route(
 ) -> None:
     await_inputs(OVERLAP)
     gate_tokens(logits, bias, mask, replay, None, weights, ids, None, count, stride, scale, G)
-    clear_rows(row_to_slot, rows, G.tokens * G.slots)
+    clear_rows(row_to_slot, rows, 256)
     tl.debug_barrier()
     slot, slots, column = tl.arange(0, G.tokens * G.slots), count * G.k, tl.arange(0, BINS)
     expert, local = locate(ids + slot, slot < slots, first_expert, experts)

@@ -77,7 +77,7 @@ def _link(
     tl.store(row_to_slot + row, slot, named & ~(previous_named & (previous_row == row)))
 
 
-_RANKING, _INVERTING, _LINKING = Variant(_rank, 8), Variant(_invert, 4), Variant(_link, 4)
+_RANKING, _INVERTING, _LINKING = Variant(_rank, 8, registers=128), Variant(_invert, 4), Variant(_link, 4)
 
 
 def sort_slots(ids: Tensor, slot_to_row: Tensor, row_to_slot: Tensor) -> None:

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from moeroute.backends.layout import dense, dense_index, dense_rows
 from moeroute.backends.protocol import Addends, Window
-from moeroute.backends.triton import rows as tiling
 from moeroute.backends.triton.floats import load_float, store_float
 from moeroute.backends.triton.indexing import locate
 from moeroute.backends.triton.launch import Variant, await_inputs, vector_width
-from moeroute.backends.triton.rows import MAX_UNROLLED, my_tile, row_tile
+from moeroute.backends.triton.rows import MAX_UNROLLED, WARPS, my_tile, row_tile
 
 # Left to itself, the assembler saves registers by loading rows one after another. Given a budget, it spends it.
 _REGISTERS = 128
@@ -86,10 +85,11 @@ def _unpermute(
 def _variant(k: int, hidden: int, itemsize: int, vector: int) -> tuple[Variant, int, int]:
     tokens, columns = row_tile(hidden, itemsize)
     multiples = dict.fromkeys(("rows", "out", "skip1", "skip2", "bias", "stride"), vector)
-    unrolled = max(k, 1) if k <= MAX_UNROLLED else MAX_UNROLLED // 2
+    most = MAX_UNROLLED if vector > 1 else MAX_UNROLLED // 2  # Single 16-bit values take a register each.
+    unrolled = max(k, 1) if k <= most else most // 2
     variant = Variant(
         _unpermute,
-        tiling.WARPS,
+        WARPS,
         multiples,
         _REGISTERS,
         K=k,

@@ -130,6 +130,6 @@ def unpermute_backward(
         (grad_out, rows, dense_index(index), weights, row_to_slot, next_slot, grad_rows, grad_weights),
         *(slots, row_count, grad_stride, stride, window.start, window.end - window.start),
     )
-    if next_slot is not None:
+    if next_slot is not None and hidden:
         tensors = (grad_out, weights, row_to_slot, next_slot, grad_rows)
         by_chain.launch(-(-row_count // tile_slots) * blocks, tensors, row_count, grad_stride)
