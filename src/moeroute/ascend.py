@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from moeroute.backends.protocol import RENORMALIZE_EPSILON, Window
-from moeroute.balance import expert_load
 from moeroute.cann import moe_gating_top_k_softmax, moe_token_permute_with_ep, moe_token_unpermute_with_ep
 from moeroute.checks import (
     FLOATING,
@@ -23,7 +22,7 @@ from moeroute.dispatch import NO_OPTIONS
 from moeroute.errors import invalid
 from moeroute.gating import Groups, gate
 from moeroute.permutation import scatter_rows, sum_rows_with_addends
-from moeroute.plan import sort_slots
+from moeroute.plan import count_ids, sort_slots
 from moeroute.shortcut import shortcut
 
 __all__ = [
@@ -136,11 +135,11 @@ def npu_moe_init_routing(
     return rows, positions, expert_idx.int().flatten().index_select(0, row_to_slot)
 
 
+@shortcut
 def npu_moe_compute_expert_tokens(sorted_expert_for_source_row: Tensor, num_expert: int) -> Tensor:
     """int32 [E]: entry e is the number of ids in 0..e."""
-    check_tensor("sorted_expert_for_source_row", sorted_expert_for_source_row, INTEGER)
     experts = check_int("num_expert", num_expert, 1, MAX_EXPERTS)
-    return expert_load(sorted_expert_for_source_row, experts).cumsum(0, dtype=torch.int32)
+    return count_ids("sorted_expert_for_source_row", sorted_expert_for_source_row, experts, running=True)
 
 
 @shortcut

@@ -16,7 +16,6 @@ from moeroute.checks import (
     MAX_EXPERTS,
     Dtypes,
     check_choice,
-    check_count,
     check_int,
     check_number,
     check_shape,
@@ -24,6 +23,7 @@ from moeroute.checks import (
 )
 from moeroute.dispatch import Derivative, operator
 from moeroute.errors import invalid
+from moeroute.plan import count_ids
 from moeroute.shortcut import shortcut
 
 _REAL = Dtypes(FLOATING.members | INTEGER.members, "of an integer or floating type")
@@ -32,10 +32,7 @@ _REAL = Dtypes(FLOATING.members | INTEGER.members, "of an integer or floating ty
 @shortcut
 def expert_load(expert_ids: Tensor, num_experts: int) -> Tensor:
     """The number of slots that name each expert, int32 [E], before any capacity. Other ids count nowhere."""
-    check_tensor("expert_ids", expert_ids, INTEGER)
-    check_count("the number of expert_ids", expert_ids.numel())
-    experts = _Experts(check_int("num_experts", num_experts, 1, MAX_EXPERTS))
-    return _count_slots(experts, expert_ids if expert_ids.dim() == 2 else expert_ids.reshape(-1, 1))
+    return count_ids("expert_ids", expert_ids, check_int("num_experts", num_experts, 1, MAX_EXPERTS), running=False)
 
 
 @shortcut
@@ -71,10 +68,11 @@ def update_selection_bias(bias: Tensor, load: Tensor, rate: float) -> None:
         raise invalid("bias", "of shape [E]", list(shape))
     check_shape("load", load, _REAL, shape, bias)
     rate = check_number("rate", rate)
-    with torch.no_grad():
-        # Comparing totals keeps integer loads exact, where a float32 mean would not be.
-        load = load.to(widest_float(load) if load.is_floating_point() else torch.int64)
-        bias.add_((load.sum() - load * shape[0]).sign().to(torch.promote_types(bias.dtype, torch.float32)), alpha=rate)
+    # Comparing totals keeps integer loads exact, where a float32 mean would not be.
+    load = load.detach().to(widest_float(load)) if load.is_floating_point() else load.long()
+    direction = torch.sub(load.sum(), load, alpha=shape[0]).sign_()
+    target = bias.detach() if bias.requires_grad else bias
+    target.add_(direction if bias.itemsize > 2 else direction.float(), alpha=rate)
 
 
 def _check_logits(logits: Tensor) -> torch.Size:
@@ -83,17 +81,6 @@ def _check_logits(logits: Tensor) -> torch.Size:
         raise invalid("logits", "of shape [..., E]", [])
     check_int("the number of experts", shape[-1], 1, MAX_EXPERTS)
     return shape
-
-
-class _Experts(NamedTuple):
-    experts: int
-
-
-@operator("count_slots")
-def _count_slots(backend: Backend, spec: _Experts, ids: Tensor) -> Tensor:
-    counts = backend.empty(ids, (spec.experts,), torch.int32)
-    backend.count_slots(ids, counts)
-    return counts
 
 
 class _Scoring(NamedTuple):

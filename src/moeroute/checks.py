@@ -116,11 +116,12 @@ def check_disjoint(out: Tensor, inputs: Sequence[Tensor | None]) -> None:
     begin = out.data_ptr()
     end = begin + out.nbytes
     for tensor in inputs:
-        if tensor is not None and begin < end and 0 < (first := tensor.data_ptr()) < end:
-            if tensor.is_contiguous():
-                span = tensor.nbytes
-            else:
-                last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-                span = (last + 1) * tensor.itemsize
-            if span and first + span > begin:
+        if tensor is not None and (first := tensor.data_ptr()) < end:
+            last = first + (tensor.nbytes if tensor.is_contiguous() else _span(tensor))
+            if last > begin and last > first > 0 and end > begin:  # Meta tensors are all at address 0.
                 raise invalid("out", "apart from the inputs in memory", "overlapping one")
+
+
+def _span(tensor: Tensor) -> int:
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (reach + 1) * tensor.itemsize

@@ -125,3 +125,23 @@ def sort_slots(backend: Backend, spec: NoOptions, ids: Tensor) -> tuple[Tensor, 
     slot_to_row, row_to_slot = backend.empty(ids, (tokens, k), int32), backend.empty(ids, (tokens * k,), int32)
     backend.sort_slots(ids, slot_to_row, row_to_slot)
     return slot_to_row, row_to_slot
+
+
+def count_ids(name: str, ids: Tensor, experts: int, running: bool) -> Tensor:
+    """For each expert, how many of `ids`, of any shape, name it; or with `running`, name it or an earlier one."""
+    shape = check_tensor(name, ids, INTEGER)
+    check_count(f"the number of {name}", ids.numel())
+    return _count_slots(_Counting(experts, running), ids if len(shape) == 2 else ids.reshape(-1, 1))
+
+
+class _Counting(NamedTuple):
+    experts: int
+    running: bool
+
+
+@operator("count_slots")
+def _count_slots(backend: Backend, spec: _Counting, ids: Tensor) -> Tensor:
+    counts = backend.empty(ids, (spec.experts,), int32)
+    totals = backend.empty(ids, (spec.experts,), int32) if spec.running else None
+    backend.count_slots(ids, counts, totals)
+    return counts if totals is None else totals

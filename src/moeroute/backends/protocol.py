@@ -117,8 +117,8 @@ class Backend(Protocol):
     ) -> None:
         """`gate`, then `make_plan`."""
 
-    def count_slots(self, ids: Tensor, counts: Tensor) -> None:
-        """counts[e] = how many of `ids` [T, k] equal e."""
+    def count_slots(self, ids: Tensor, counts: Tensor, totals: Tensor | None) -> None:
+        """counts[e] = how many of `ids` [T, k] equal e, and totals[e] how many are from 0 to e."""
 
     def router_loss(self, inputs: LossInputs, loss: Tensor, factor: Tensor) -> None:
         """loss[0] = factor[0] * the sum over real tokens of logsumexp squared, or of load . normalised scores."""

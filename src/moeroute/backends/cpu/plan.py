@@ -18,9 +18,9 @@ def make_plan(
     _sort_by_counting(COUNT | SCAN | PLACE, spec, ids, slot_to_row, row_to_slot, counts, offsets)
 
 
-def count_slots(ids: Tensor, counts: Tensor) -> None:
-    offsets = empty(counts, counts.shape, int32)
-    _sort_by_counting(COUNT | SCAN, PlanSpec(0, counts.numel(), None, 1), ids, None, None, counts, offsets)
+def count_slots(ids: Tensor, counts: Tensor, totals: Tensor | None) -> None:
+    totals = empty(counts, counts.shape, int32) if totals is None else totals
+    _sort_by_counting(COUNT | SCAN, PlanSpec(0, counts.numel(), None, 1), ids, None, None, counts, totals)
 
 
 def _sort_by_counting(

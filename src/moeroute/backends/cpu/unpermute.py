@@ -11,7 +11,7 @@ from moeroute.backends.cpu.launch import (
     should_stream,
     workspace,
 )
-from moeroute.backends.cpu.limits import TERM_BYTES, TERMS_AHEAD, TERMS_PER_BATCH
+from moeroute.backends.cpu.limits import LINE, TERM_BYTES, TERMS_AHEAD, TERMS_PER_BATCH
 from moeroute.backends.layout import dense, dense_index, dense_rows
 from moeroute.backends.protocol import Addends, Window
 
@@ -32,7 +32,7 @@ def unpermute(
     size = out.nbytes + min(out.nbytes * k, (window.end - window.start) * out.shape[1] * out.itemsize)
     threads = parts(size + SLOT_BYTES * tokens * k, BYTES_PER_THREAD)
     terms = (TERMS_PER_BATCH + TERMS_AHEAD + 2 * k + 2) * TERM_BYTES
-    kernel("unpermute", rows.dtype)(
+    kernel("unpermute", rows.dtype, _short_lines(out))(
         *(threads if launch else 0, 1, threads, workspace(threads, terms), terms, *dense_rows(rows), out.shape[1]),
         *(index, index.itemsize, tokens, k, *window, *_with_code(weights), out, should_stream(size)),
         *(_NO_ADDENDS if addends is None else _addend_arguments(addends)),
@@ -61,6 +61,12 @@ def unpermute_backward(
         *(dense(row_to_slot), next_slot, grad_rows, row_count, *_with_code(grad_weights)),
         should_stream(size),
     )
+
+
+def _short_lines(out: Tensor) -> int:
+    """The lines that a row fits in, as a power of two, if that is no more than eight vectors hold; otherwise 0."""
+    hidden = out.shape[1]
+    return 1 << (max(hidden * out.itemsize - 1, 0) // LINE).bit_length() if hidden < 128 else 0
 
 
 def _with_code(weights: Tensor | None) -> tuple[Tensor | None, int]:

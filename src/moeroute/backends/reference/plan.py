@@ -42,9 +42,11 @@ def route(
     make_plan(spec.plan, ids, *plan)
 
 
-def count_slots(ids: Tensor, counts: Tensor) -> None:
+def count_slots(ids: Tensor, counts: Tensor, totals: Tensor | None) -> None:
     buckets, _ = locate(Window(0, counts.shape[0]), ids.flatten())
     counts.copy_(_histogram(buckets, counts.shape[0] + 1)[:-1])
+    if totals is not None:
+        totals.copy_(counts.cumsum(0))
 
 
 def sort_slots(ids: Tensor, slot_to_row: Tensor, row_to_slot: Tensor) -> None:

@@ -7,9 +7,9 @@ One part does all three in one launch.
 
 from collections.abc import Callable
 
-from moeroute.backends.cpu.jit.memory import fill_bytes, read, read_index, scratch, write
-from moeroute.backends.cpu.jit.tracing import traced
-from moeroute.backends.cpu.jit.values import I32, Value, intrinsic
+from moeroute.backends.cpu.jit.memory import fill_bytes, load, read, read_index, scratch, write
+from moeroute.backends.cpu.jit.tracing import inlined, traced
+from moeroute.backends.cpu.jit.values import I32, I64, Kind, Value, branch, intrinsic, lane_bits
 from moeroute.backends.cpu.limits import COUNT, PLACE, SCAN
 
 
@@ -17,6 +17,31 @@ from moeroute.backends.cpu.limits import COUNT, PLACE, SCAN
 def _bucket(expert: Value, experts: Value) -> Value:
     """One more bucket takes every id that is out of range, which spares an unpredictable branch."""
     return intrinsic("llvm.umin", expert, experts)
+
+
+@traced
+def _is_one_run(address: Value, itemsize: Value) -> Value:
+    """Whether 16 ids are equal."""
+
+    def all_equal(kind: Kind) -> Value:
+        ids = load(kind, 16, address)
+        return lane_bits(ids != ids[0]) == 0
+
+    return branch(itemsize == 4, lambda: all_equal(I32), lambda: all_equal(I64))
+
+
+@inlined
+def _tally(tallies: int, ids: int, itemsize: int, slot: int, end: int, first_expert: int, experts: int) -> None:
+    while slot < end:
+        expert, run = _bucket(read_index(ids, itemsize, slot) - first_expert, experts), slot
+        # Sorted ids would add to one counter again and again, each time waiting for the last.
+        while run + 16 <= end and _is_one_run(ids + run * itemsize, itemsize):
+            run += 15
+        write(I32, tallies, expert, read(I32, tallies, expert) + run + 1 - slot)
+        slot = min(end, run + 16)
+        for other in range(run + 1, slot):
+            expert = _bucket(read_index(ids, itemsize, other) - first_expert, experts)
+            write(I32, tallies, expert, read(I32, tallies, expert) + 1)
 
 
 def build() -> Callable[..., None]:
@@ -45,9 +70,9 @@ def build() -> Callable[..., None]:
             for part in range(begin, end):
                 tallies = table + part * tallies_size
                 fill_bytes(tallies, 4 * (experts + 1), 0)
-                for slot in range(part * slots // parts, (part + 1) * slots // parts):
-                    expert = _bucket(read_index(ids, itemsize, slot) - first_expert, experts)
-                    write(I32, tallies, expert, read(I32, tallies, expert) + 1)
+                _tally(
+                    tallies, ids, itemsize, part * slots // parts, (part + 1) * slots // parts, first_expert, experts
+                )
         if phases & SCAN:
             row = 0
             for expert in range(experts):

@@ -2,22 +2,28 @@
 
 from moeroute.backends.cpu.jit.memory import copy_bytes, fill_bytes, load, prefetch, read, store, stream
 from moeroute.backends.cpu.jit.tracing import inlined
-from moeroute.backends.cpu.jit.values import I32
+from moeroute.backends.cpu.jit.values import I8, I32
 from moeroute.backends.cpu.limits import LINE
 
 _WRITE_AHEAD = 2048
+_STREAMED_ROW = 512
 _STRING_COPY_BYTES = 4096  # Beyond this, the C library's string instruction has paid for its start.
 
 
 @inlined
 def copy_row(destination: int, source: int, size: int, streaming: int, following: int) -> None:
     """`following` is the row that will be written next."""
-    if size < LINE or (size > _STRING_COPY_BYTES and not streaming):
+    if size <= LINE:
+        store(destination, load(I8, LINE, source, size), size)
+        return
+    if size > _STRING_COPY_BYTES and not streaming:
         copy_bytes(destination, source, size)
         return
     head = -destination & (LINE - 1)
     tail = head + ((size - head) & -LINE)
-    if streaming:  # The ends share lines with other rows, and must not overlap what is streamed.
+    if (
+        streaming and size >= _STREAMED_ROW
+    ):  # The ends share lines with other rows, and must not overlap what is streamed.
         if head:
             copy_bytes(destination, source, head)
         for offset in range(head, tail, LINE):

@@ -13,7 +13,7 @@ from moeroute.backends.cpu.jit.memory import fence, prefetch, read, read_index, 
 from moeroute.backends.cpu.jit.target import NATIVE_LANES
 from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.values import F32, I32, I64, Value, branch, fma, full, maximum, minimum
-from moeroute.backends.cpu.limits import LINE, PREFETCH_BYTES, TERM_BYTES, TERMS_AHEAD, TERMS_PER_BATCH
+from moeroute.backends.cpu.limits import FLOAT_TYPES, LINE, PREFETCH_BYTES, TERM_BYTES, TERMS_AHEAD, TERMS_PER_BATCH
 
 
 @traced
@@ -23,11 +23,25 @@ def _add_term(terms: Value, count: Value, address: Value, weight: Any, wanted: A
     return count + full(I64, 0, wanted)
 
 
-def build(dtype: str) -> Callable[..., None]:
+@inlined
+def _list_terms(
+    terms: int, count: int, source: Any, index: int, itemsize: int, weights: int, kind: Any, first: int, k: int
+) -> int:
+    rows, stride, start, stop = source
+    for slot in range(first, first + k):
+        position = read_index(index, itemsize, slot)
+        weight = read_float(kind, weights, slot) if weights else full(F32, 0, 1)
+        wanted = (start <= position) & (position < stop) & (weight != 0)
+        count = _add_term(terms, count, rows + (position - start) * stride, weight, wanted)
+    return count
+
+
+def build(dtype: str, short_lines: int) -> Callable[..., None]:
+    """`short_lines` is 0, or a number of lines that a whole row fits in."""
     kind = KINDS[dtype]
-    size = kind.size
+    size, own_code = kind.size, FLOAT_TYPES.index(dtype)
     per_line = 4 // size
-    lines = max(1, NATIVE_LANES // 2 // per_line)  # As many as keep the sums in eight registers.
+    lines = short_lines or max(1, NATIVE_LANES // 2 // per_line)  # As many as keep the sums in eight registers.
     block = lines * LINE
 
     def lines_of(length: Value | None) -> list[tuple[Any, Value | None]]:
@@ -76,7 +90,7 @@ def build(dtype: str) -> Callable[..., None]:
         for term in range(first + ahead, last + ahead, TERM_BYTES):
             prefetch(read(I64, term, 0) + ((row_size - 1) | (LINE - 1)))  # An unaligned row ends in one more line.
         offset = left
-        while offset < right and right - left >= block:
+        while offset < right:
             offset = min(offset, right - block)  # The last block may repeat some columns.
             sums, lead = zeros(), offset + distance
             later, lead = (0, lead) if lead < row_size else (ahead, lead - row_size)
@@ -88,12 +102,16 @@ def build(dtype: str) -> Callable[..., None]:
                 prefetch_block(out + offset + 1024)
             finish(out + offset, sums, streaming)
             offset += block
-        if right - left < block:
-            sums = zeros()
-            for term in range(first, last, TERM_BYTES):
-                prefetch_block(read(I64, term + ahead, 0), right - left)
-                sums = accumulate(sums, term, left, right - left)
-            finish(out + left, sums, False, right - left)
+
+    @inlined
+    def sum_short_terms(out: int, first: int, last: int, row_size: int) -> None:
+        sums = zeros()
+        for term in range(first, last, TERM_BYTES):
+            upcoming = read(I64, term + TERMS_AHEAD // 2 * TERM_BYTES, 0)
+            prefetch_block(upcoming, row_size)
+            prefetch(upcoming + ((row_size - 1) | (LINE - 1)))
+            sums = accumulate(sums, term, 0, row_size)
+        finish(out, sums, False, row_size)
 
     def unpermute(
         begin: int,
@@ -126,22 +144,23 @@ def build(dtype: str) -> Callable[..., None]:
         if row_size == 0:
             return
         # Work is shared out by the block of columns, so a few wide tokens still keep every thread busy.
-        blocks = (row_size + block - 1) // block
+        blocks = max(1, row_size // block)
         first_token, left = divmod(tokens * blocks * begin // parts, blocks)
         last_token, right = divmod(tokens * blocks * end // parts - 1, blocks)
         token = first_token
         while token <= last_token:
             batch, count = token, 0
             while token <= last_token and count < TERMS_PER_BATCH and token - batch < TERMS_PER_BATCH:
-                for slot in range(token * k, (token + 1) * k):
-                    position = read_index(index, itemsize, slot)
-                    weight = read_float(weights_code, weights, slot) if weights else full(F32, 0, 1)
-                    wanted = (start <= position) & (position < stop) & (weight != 0)
-                    count = _add_term(terms, count, rows + (position - start) * stride * size, weight, wanted)
-                    if bias:
-                        expert = read_index(ids, ids_itemsize, slot)
-                        wanted = (expert >= 0) & (expert < experts) & (weight != 0)
-                        count = _add_term(terms, count, bias + expert * row_size, weight, wanted)
+                source = rows, stride * size, start, stop
+                if itemsize == 4 and weights and weights_code == 0:  # The usual types, without their branches.
+                    count = _list_terms(terms, count, source, index, 4, weights, F32, token * k, k)
+                elif itemsize == 4 and weights and weights_code == own_code:
+                    count = _list_terms(terms, count, source, index, 4, weights, kind, token * k, k)
+                else:
+                    count = _list_terms(terms, count, source, index, itemsize, weights, weights_code, token * k, k)
+                if bias:
+                    source = bias, row_size, 0, experts
+                    count = _list_terms(terms, count, source, ids, ids_itemsize, weights, weights_code, token * k, k)
                 if skip1:
                     count = _add_term(terms, count, skip1 + token * row_size, 1, 1)
                 if skip2:
@@ -154,10 +173,13 @@ def build(dtype: str) -> Callable[..., None]:
             first = terms
             for current in range(batch, token):
                 last, row = terms + read(I32, ends, current - batch) * TERM_BYTES, out + current * row_size
-                from_column = left * block if current == first_token else 0
-                to_column = min(row_size, (right + 1) * block) if current == last_token else row_size
-                aligned = streaming != 0 and (row | row_size) & (LINE - 1) == 0
-                sum_terms(row, first, last, row_size, from_column, to_column, aligned)
+                if short_lines:
+                    sum_short_terms(row, first, last, row_size)
+                else:
+                    from_column = left * block if current == first_token else 0
+                    to_column = (right + 1) * block if current == last_token and right + 1 < blocks else row_size
+                    aligned = streaming != 0 and (row | row_size) & (LINE - 1) == 0
+                    sum_terms(row, first, last, row_size, from_column, to_column, aligned)
                 first = last
         if streaming:
             fence()
