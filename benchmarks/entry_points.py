@@ -112,7 +112,8 @@ def init_routing_arguments(batch):
 
 def finalize_routing(rows, skip1, skip2, bias, scales, index, ids):
     total = formulations.embedding_bag(rows, index.view(ids.shape[1], -1).T, scales)
-    return total + formulations.embedding_bag(bias, ids, scales) + skip1
+    table = bias.float() if bias.requires_grad else bias  # Its gradient is a long sum, which 16 bits would lose.
+    return total + formulations.embedding_bag(table, ids, scales).to(total.dtype) + skip1
 
 
 def finalize_routing_arguments(batch):

@@ -11,6 +11,7 @@ import moeroute
 import moeroute.ascend as torch_npu
 from moeroute import ArgumentError, shortcut
 from moeroute.backends import cpu
+from moeroute.projection import router_logits
 from support import LAYOUTS, Inputs, assert_same_bits
 
 
@@ -38,6 +39,12 @@ def everything(seed, layout=lambda x: x):
         moeroute.unpermute(layout(rows), plan, weights, out=torch.empty(6, 20)),
         moeroute.moe_token_unpermute_with_ep(part, positions, probs, 2, (2, 9)),
         torch_npu.npu_moe_token_permute(tokens, ids, 7),
+        torch_npu.npu_moe_compute_expert_tokens(ids, 8),
+        (moeroute.z_loss(logits), moeroute.load_balancing_loss(logits, ids)),
+        router_logits(tokens, inputs.normal(8, 20)),
+        moeroute.apply_experts(
+            tokens.bfloat16(), ids, weights, *(inputs.normal(8, 20, n).bfloat16() for n in (20, 10))
+        ),
         torch_npu.npu_moe_finalize_routing(part, tokens, None, None, probs, positions, None, 2),
     )
 

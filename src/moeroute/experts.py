@@ -26,6 +26,7 @@ from moeroute.errors import invalid
 from moeroute.permutation import scatter_rows, sum_rows
 from moeroute.plan import Plan, sort_by_expert
 from moeroute.projection import Projection, project
+from moeroute.shortcut import abandon_recording, shortcut
 
 RowFunction = Callable[[Tensor], Tensor]
 
@@ -37,6 +38,7 @@ ACTIVATION_FUNCTIONS: dict[str, RowFunction] = {
 }
 
 
+@shortcut
 def apply_experts(
     tokens: Tensor,
     expert_ids: Tensor,
@@ -76,6 +78,7 @@ def run_experts(
     experts = _check_shapes(tokens, expert_ids, weights, up, down, gated=isinstance(activation, str))
     device_type = tokens.device.type
     if device_type != "meta" and torch.is_autocast_enabled(device_type) and tokens.dtype is not torch.float64:
+        abandon_recording()
         dtype = torch.get_autocast_dtype(device_type)
         tokens, up, down = tokens.to(dtype), _cast(up, dtype), _cast(down, dtype)
     for name, projection in ("gate_up_proj", up), ("down_proj", down):
@@ -128,6 +131,7 @@ def _step_by_step(
     activation: str | RowFunction,
     after: RowFunction | None = None,
 ) -> Tensor:
+    abandon_recording()
     if tokens.is_cpu and type(plan.offsets) is Tensor and not torch.compiler.is_compiling():
         plan = plan.trim()  # Free on a CPU, and most rows are unused on a rank with few experts.
     window = Window(0, plan.row_to_slot.shape[0])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moeroute.backends.protocol import Backend
 from moeroute.dispatch import NO_OPTIONS, Derivative, NoOptions, operator
+from moeroute.shortcut import shortcut
 
 
 class Projection(NamedTuple):
@@ -22,6 +23,7 @@ def project(rows: Tensor, projection: Projection, offsets: Tensor) -> Tensor:
     return _grouped_linear(NO_OPTIONS, rows, *projection, offsets)
 
 
+@shortcut
 def router_logits(tokens: Tensor, weight: Tensor) -> Tensor:
     """`tokens` [T, H] times `weight` [E, H] in float32, under autocast too; in float64 if either is."""
     return _router_logits(NO_OPTIONS, tokens, weight)

@@ -178,6 +178,11 @@ def _write_shortcut(tensors: Sequence[Any], steps: Sequence[Allocation | Step], 
     names = {tensor.data_ptr(): name for name, tensor in known.items()}
     if len(names) < len(known) or 0 in names:  # Tensors are told apart by address, which views share.
         raise _NotRepeatable
+    reached = {
+        value.data_ptr() for step in steps if isinstance(step, Step) for value in step[1] if isinstance(value, Tensor)
+    }
+    if any(allocation.tensor.data_ptr() not in reached for allocation in allocations.values()):
+        raise _NotRepeatable  # Something else must have filled it.
     constants: list[Any] = []
 
     def spell(value: Any) -> str:

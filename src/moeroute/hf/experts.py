@@ -11,7 +11,7 @@ from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
 from transformers.integrations.moe import ExpertsInterface, _default_apply_gate
 
 from moeroute.errors import ArgumentError
-from moeroute.experts import run_experts
+from moeroute.experts import apply_experts, run_experts
 from moeroute.plan import make_plan
 from moeroute.projection import Projection
 
@@ -43,7 +43,11 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     norm = None
     if module.__dict__.get("has_post_expert_norm"):  # Older releases lack it, and a failed getattr is slow.
         norm = _post_expert_norm(module, top_k_index, max(up.weight.shape[0], 1))
-    output = run_experts(tokens, top_k_index, top_k_weights, up, down, activation_of(module), norm)
+    activation = activation_of(module)
+    if norm is None and not module.has_bias and isinstance(activation, str):
+        output = apply_experts(tokens, top_k_index, top_k_weights, up.weight, down.weight, activation=activation)
+    else:
+        output = run_experts(tokens, top_k_index, top_k_weights, up, down, activation, norm)
     return output if output.dtype == dtype else output.to(dtype)
 
 

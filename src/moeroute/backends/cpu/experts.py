@@ -21,6 +21,7 @@ from moeroute.backends.cpu.limits import (
 )
 from moeroute.backends.layout import dense, dense_rows
 from moeroute.backends.protocol import ACTIVATIONS
+from moeroute.shortcut import step
 
 _WAVE_BYTES = 4 << 20  # Of activations between the two products, so that they stay in the last-level cache.
 _MATRIX_UNIT_ROWS = 16  # From this many rows per expert a matrix unit, which only PyTorch's matmul uses, is ahead.
@@ -124,7 +125,8 @@ def gated_experts(
     tokens, _ = dense_rows(tokens)
     wave = max(2 * PANEL_ROWS, _WAVE_BYTES // max(1, width * tokens.itemsize))
     activations = empty(tokens, (min(wave, count), width), tokens.dtype)
-    totals = empty(tokens, (tokens.shape[0], down.shape[1]), torch.float32).zero_()
+    totals = empty(tokens, (tokens.shape[0], down.shape[1]), torch.float32)
+    step(Tensor.zero_, totals)
     codes = ACTIVATIONS.index(activation), weights.contiguous(), FLOAT_CODES[weights.dtype]
     routing = (row_to_slot, weights.shape[1], *codes)
     many_rows = count >= OUTER_ROWS * down.shape[0]
@@ -132,4 +134,8 @@ def gated_experts(
         rows = range(first, min(first + wave, count))
         _multiply(GATED, tokens, gate_up, activations, offsets, rows, many_rows, routing=routing)
         _multiply(COMBINE, activations, down, totals, offsets, rows, many_rows, routing=routing)
-    return totals.to(tokens.dtype)
+    if tokens.dtype is torch.float32:
+        return totals
+    out = empty(tokens, totals.shape, tokens.dtype)
+    step(Tensor.copy_, out, totals)
+    return out

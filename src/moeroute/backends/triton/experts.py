@@ -14,6 +14,7 @@ from moeroute.backends.protocol import Window
 from moeroute.backends.triton.floats import load_float, store_float
 from moeroute.backends.triton.launch import INTERPRETED, Variant, await_inputs, empty, power_of_two, vector_width
 from moeroute.backends.triton.unpermute import unpermute
+from moeroute.shortcut import step
 
 _SCANNED_EXPERTS = 1024
 
@@ -121,9 +122,9 @@ def _grouped_product(
         left = source + position[:, None] * source_stride + depth[None, :]
         right = matrices + expert * expert_stride
         if TRANSPOSED:
-            right, step, to_up = right + depth[:, None] * stride + column[None, :], DEPTH * stride, WIDTH
+            right, advance, to_up = right + depth[:, None] * stride + column[None, :], DEPTH * stride, WIDTH
         else:
-            right, step, to_up = right + depth[:, None] + column[None, :] * stride, DEPTH, WIDTH * stride
+            right, advance, to_up = right + depth[:, None] + column[None, :] * stride, DEPTH, WIDTH * stride
         ups = tl.zeros((ROWS, COLUMNS), tl.float32)
         for first in tl.range(0, LENGTH, DEPTH, num_stages=STAGES):
             within = (depth < LENGTH - first) | (LENGTH % DEPTH == 0)
@@ -132,7 +133,7 @@ def _grouped_product(
             sums = _multiply_add(values, tl.load(right, exists, other=0.0), sums)
             if ACTIVATION is not None:
                 ups = _multiply_add(values, tl.load(right + to_up, exists, other=0.0), ups)
-            left, right = left + DEPTH, right + step
+            left, right = left + DEPTH, right + advance
         if ACTIVATION is not None:
             sums = _activate(sums, ACTIVATION) * ups
         if bias is not None:
@@ -214,7 +215,7 @@ def _multiply(
     experts, _, length = matrices.shape
     count, width = out.shape
     if experts == 0 or out.numel() == 0:
-        out.zero_()
+        step(Tensor.zero_, out)
         return
     if 1 not in matrices.stride()[1:]:
         matrices = matrices.contiguous()

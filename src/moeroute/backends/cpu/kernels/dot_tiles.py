@@ -53,8 +53,9 @@ def build_dot_product(kind: Kind) -> Callable[..., None]:
     @traced
     def advance(sums: Sequence[Value], addresses: Any, offset: Value, ahead: Value, count: Any = None) -> list[Value]:
         rows, columns = addresses
-        for column in columns:
-            prefetch(column + ahead, 2)
+        if len(rows) > TILE_ROWS // 2:  # With less arithmetic, the loads themselves run far enough ahead.
+            for column in columns:
+                prefetch(column + ahead, 2)
         weights = [operand(column + offset, count) for column in columns]
         values = (operand(row + offset, count) for row in rows)
         terms = ((value, weight) for value in values for weight in weights)
@@ -105,8 +106,8 @@ def build_dot_product(kind: Kind) -> Callable[..., None]:
         `rows` lists `count` addresses and a tile's worth of any others. `upcoming` is the next panel.
         """
         panel = start, length, weights, stride, columns
-        ahead = upcoming - weights
         tiles = (count + TILE_ROWS - 1) // TILE_ROWS
+        ahead = upcoming - weights if tiles > 1 else 2 * TILE_COLUMNS * stride
         ahead_step, share = (step + tiles - 1) // tiles, length // tiles
         least, taller = divmod(count, tiles)
         for index in range(tiles):

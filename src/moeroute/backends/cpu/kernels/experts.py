@@ -15,7 +15,7 @@ from moeroute.backends.cpu.jit.floats import KINDS, read_float
 from moeroute.backends.cpu.jit.memory import fill_bytes, read, stack, write
 from moeroute.backends.cpu.jit.tracing import inlined
 from moeroute.backends.cpu.jit.values import F32, I32, I64
-from moeroute.backends.cpu.kernels.dot_tiles import build_dot_product
+from moeroute.backends.cpu.kernels.dot_tiles import TILE_ROWS, build_dot_product
 from moeroute.backends.cpu.kernels.endings import finish_combined, finish_gated, finish_linear
 from moeroute.backends.cpu.kernels.outer_tiles import build_outer_product
 from moeroute.backends.cpu.limits import (
@@ -54,7 +54,11 @@ def build(dtype: str, transposed: bool) -> Callable[..., None]:
     @inlined
     def multiply(sums: int, turned: int, rows: Any, first: int, after: int, width: int, matrix: Any) -> None:
         """The listed rows times `width` columns of weights from `first` on, a panel at a time. `after` comes next."""
-        (listed, count), (stride, columns, depth, length) = rows, matrix
+        (listed, count), (stride, columns, depth) = rows, matrix
+        # The fewer the rows, the more of each fits in the cache, and memory is fastest when read straight through.
+        longest = PANEL_BYTES if transposed or count >= OUTER_ROWS else 2 * PANEL_BYTES if count > TILE_ROWS else depth
+        panels = max(1, (depth + longest - 1) // max(longest, 1))
+        length = ((depth + panels - 1) // panels + LINE - 1) & -LINE
         # The form depends on the column, not on the thread that has it, so that the bits do not either.
         wide = width if transposed else width & -16 if count >= OUTER_ROWS and columns >= _OUTER_COLUMNS else 0
         depth_step, start = stride if transposed else size, 0
@@ -102,8 +106,7 @@ def build(dtype: str, transposed: bool) -> Callable[..., None]:
         """Rows are numbered from `first_row` in `source` and `out`, where these are not indexed by token."""
         expert_stride, stride, depth = expert_stride * size, stride * size, depth * size
         column_step = size if transposed else stride
-        panels = max(1, (depth + PANEL_BYTES - 1) // PANEL_BYTES)
-        matrix = stride, columns, depth, ((depth + panels - 1) // panels + LINE - 1) & -LINE
+        matrix = stride, columns, depth
         sums = workspace + begin * PRODUCT_WORKSPACE
         turned, clean_rows = sums + PANEL_ROWS * SUMS_STRIDE, 0
         listed, owners, shares = stack(PANEL_ROWS, 16), stack(PANEL_ROWS, 4), stack(PANEL_ROWS, 4)
