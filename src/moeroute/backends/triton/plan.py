@@ -264,8 +264,10 @@ def make_plan(
     place.launch(tiles or 1, (ids, table, slot_to_row, row_to_slot, counts, offsets), slots, tiles, *plan_scalars(spec))
 
 
-def count_slots(ids: Tensor, counts: Tensor) -> None:
+def count_slots(ids: Tensor, counts: Tensor, totals: Tensor | None = None) -> None:
     slots, experts = ids.numel(), counts.shape[0]
     variant = _counting(bins_for(experts) if experts <= MAX_BINS else None)
     step(Tensor.zero_, counts)
     variant.launch(-(-slots // _COUNTED_SLOTS), (dense_index(ids), counts), slots, experts)
+    if totals is not None:
+        step(lambda counts, totals: torch.cumsum(counts, 0, dtype=torch.int32, out=totals), counts, totals)
