@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from torch import bfloat16, float16, float32
 
-from cpu_peers import INSTALLED, PEERS
+from expert_peers import INSTALLED, PEERS
 from moeroute.bench import COPY, MODELS, Case, Goal, Model, Row, publish, pytorch_peers, run
 
 MOST_ROW_BYTES = 2**30

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import moeroute
 import moeroute.hf
-from cpu_peers import as_parameter, transformers_experts
+from expert_peers import as_parameter, transformers_experts
 from moeroute import ascend
 from moeroute.bench import Peer, Workload, formulations, pytorch_peers, workloads
 from moeroute.bench.peers import best_gate

@@ -18,6 +18,7 @@ import typer
 from torch import bfloat16, float16, float32
 
 import moeroute
+from expert_peers import INSTALLED
 from gpu_peers import installed_peers
 from moeroute.bench import (
     COPY,
@@ -43,7 +44,7 @@ MOST_ROW_BYTES = 2**31
 WORKER_BYTES = 5 * 2**30  # Of GPU memory, for each process that fills the compilers' caches.
 
 EVERY_MODEL = list(MODELS.values())
-MIXTRAL, QWEN3, DEEPSEEK = map(MODELS.get, ("mixtral", "qwen3", "deepseek-v3"))
+MIXTRAL, GRANITE, QWEN3, DEEPSEEK = map(MODELS.get, ("mixtral", "granite", "qwen3", "deepseek-v3"))
 SOFTMAX_MODELS = [model for model in EVERY_MODEL if model.groups is None]
 ODD = Model.unnamed(77, 5, 1001, renormalize=False)
 WIDE = [Model.unnamed(*sizes, renormalize=False) for sizes in [(256, 32), (999, 100), (2048, 1024), (20_000, 8)]]
@@ -85,6 +86,14 @@ ROWS = {
     "training": Row(
         "Forward + backward", grid("path", [MIXTRAL, QWEN3, DEEPSEEK], [512, 4096], backward=True), [BEHIND_NONE]
     ),
+    "experts": Row(
+        "Experts",
+        grid("experts", [MIXTRAL, GRANITE, QWEN3], [1, 16, 256, 1024, 4096])
+        + grid("experts", [QWEN3], [16384])
+        + grid("experts", [GRANITE], [16, 4096], [float16, float32])
+        + grid("experts", [QWEN3], [256, 4096], backward=True),
+        [Goal(worst=1, against="transformers"), Goal()],
+    ),
     "unusual": Row(
         "Unusual shapes",
         grid("gate", WIDE, [64, 1024])
@@ -103,7 +112,7 @@ def when_worth_compiling(peer):
     def prepare(batch):
         case = batch.case
         large = case.tokens in LARGE and case.dtype is bfloat16 and case.work != "unpermute_eighth"
-        return peer.prepare(batch) if large or case.backward else None
+        return peer.prepare(batch) if (large or case.backward) and case.work != "experts" else None
 
     return peer._replace(prepare=prepare) if peer.compiled else peer
 
@@ -111,6 +120,7 @@ def when_worth_compiling(peer):
 @cache
 def all_peers():
     installed, versions = installed_peers()
+    installed += [peer for peer in INSTALLED if peer.name == "transformers"]
     return [*map(when_worth_compiling, pytorch_peers(compiled=True)), *installed], versions
 
 

@@ -72,6 +72,7 @@ def compile_calls(calls, arch):
     with (
         mock.patch.object(Variant, "launch", build),
         mock.patch("moeroute.backends.triton.gate_wide.empty", zeros),  # PyTorch indexes by one of these.
+        mock.patch.object(moeroute.Plan, "trim", lambda plan: plan),  # No kernel has filled it.
         moeroute.use_backend("triton"),
     ):
         for prepare in calls:
@@ -86,9 +87,9 @@ def binaries(which, arch):
     return json.loads(done.stdout)
 
 
-def routing_kernels():
+def every_kernel():
     package = importlib.import_module("moeroute.backends.triton")
-    names = {module.name for module in pkgutil.iter_modules(package.__path__)} - {"experts", "loss"}
+    names = {module.name for module in pkgutil.iter_modules(package.__path__)}
     sources = "".join(Path(package.__path__[0], f"{name}.py").read_text() for name in names)
     return set(re.findall(r"def (\w+)\([^)]*OVERLAP[^)]*\)", sources)) - {"await_inputs"}
 
@@ -104,7 +105,7 @@ def assert_efficient(built):
 @pytest.mark.parametrize("arch", [80, 90])
 def test_every_kernel_and_option(arch):
     built = binaries("options", arch)
-    assert {binary["kernel"] for binary in built} == routing_kernels()
+    assert {binary["kernel"] for binary in built} == every_kernel()
     assert_efficient(built)
 
 

@@ -71,6 +71,22 @@ def finalizing(inputs):
     return with_gradients(lambda *x: ascend.npu_moe_finalize_routing(*x, index, ids), *leaves, inputs.normal(33, 2))
 
 
+def losing(function, inputs, **options):
+    logits, ids = inputs.normal(33, 60, dtype=bfloat16), hostile(inputs, 60, 33, 4)
+    second = inputs.flags(33) if function is moeroute.z_loss else ids
+    return with_gradients(lambda x: function(x, second, **options), logits)
+
+
+def applying_experts(count, hidden, width, dtype, inputs, backward=False, activation="silu"):
+    ids, sizes = hostile(inputs, 4, count, 2), [(count, hidden), (count, 2), (4, 2 * width, hidden), (4, hidden, width)]
+    leaves = [inputs.normal(*size, dtype=dtype, spread=0.2) for size in sizes]
+
+    def call(tokens, *rest):
+        return moeroute.apply_experts(tokens, ids, *rest, activation=activation)
+
+    return with_gradients(call, *leaves) if backward else partial(call, *leaves)
+
+
 CALLS = {
     "gate of few tokens": partial(gating, 33, 128, 8, bfloat16, renormalize=True, backward=True),
     "gate of many tokens": partial(gating, 9001, 128, 8, float32),
@@ -97,6 +113,12 @@ CALLS = {
     "CANN permute": partial(cann_permuting, 33, int64),
     "CANN permute of many tokens": partial(cann_permuting, 3001, int32),
     "repeated rows with addends": finalizing,
+    "z-loss": partial(losing, moeroute.z_loss),
+    "load-balancing loss": partial(losing, moeroute.load_balancing_loss, scoring="sigmoid"),
+    "experts with few rows": partial(applying_experts, 3, 256, 136, bfloat16),
+    "experts with more rows": partial(applying_experts, 70, 256, 136, float16, activation="gelu"),
+    "experts that learn": partial(applying_experts, 700, 256, 136, bfloat16, backward=True),
+    "float32 experts of odd size": partial(applying_experts, 70, 99, 35, float32, backward=True),
 }
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The experts' products: one launch for all experts, whose programs find their rows from the offsets on the device."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -12,7 +12,15 @@ from moeroute.backends import reference
 from moeroute.backends.layout import dense, dense_rows
 from moeroute.backends.protocol import Window
 from moeroute.backends.triton.floats import load_float, store_float
-from moeroute.backends.triton.launch import INTERPRETED, Variant, await_inputs, empty, power_of_two, vector_width
+from moeroute.backends.triton.launch import (
+    INTERPRETED,
+    VECTOR_BYTES,
+    Variant,
+    await_inputs,
+    empty,
+    power_of_two,
+    vector_width,
+)
 from moeroute.backends.triton.unpermute import unpermute
 from moeroute.shortcut import step
 
@@ -182,7 +190,7 @@ def _fit(tiling: Tiling, itemsize: int, vector: int) -> Tiling:
     """float32 and unaligned loads take more registers."""
     if itemsize == 2 and vector == 8:
         return tiling
-    return Tiling(min(tiling.rows, 64), 64, min(tiling.depth_bytes, 64 * itemsize), 3, 4)
+    return Tiling(min(tiling.rows, 64), 64, 128 if itemsize * vector == VECTOR_BYTES else 64, 3, 4)
 
 
 @functools.cache
@@ -190,7 +198,11 @@ def _product_variants(
     experts: int, width: int, length: int, transposed: bool, activation: str | None, itemsize: int, vector: int
 ) -> list[tuple[int, Variant, int, int]]:
     multiples = dict.fromkeys(("source", "matrices", "out", "source_stride", "expert_stride", "stride"), vector)
-    problem = {"EXPERTS": experts, "SCAN": min(power_of_two(experts + 1), _SCANNED_EXPERTS), "WIDTH": width}
+    problem: dict[str, Any] = {
+        "EXPERTS": experts,
+        "SCAN": min(power_of_two(experts + 1), _SCANNED_EXPERTS),
+        "WIDTH": width,
+    }
     problem |= {"LENGTH": length, "TRANSPOSED": transposed, "ACTIVATION": activation}
     variants = []
     for most_rows, tiling in TILINGS.items():
@@ -260,7 +272,7 @@ def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor, out: Tensor) -> 
 
 def router_logits(tokens: Tensor, weight: Tensor, out: Tensor) -> None:
     if tokens.is_cuda and tokens.dtype is weight.dtype and tokens.itemsize == 2:
-        torch.mm(tokens, weight.T, out_dtype=out.dtype, out=out)  # type: ignore[call-overload]
+        torch.mm(tokens, weight.T, out_dtype=out.dtype, out=out)
     else:
         reference.router_logits(tokens, weight, out)
 

@@ -1,4 +1,4 @@
-"""Other libraries' experts on the CPU. Each is a peer if it is installed."""
+"""Other libraries' experts. Each is a peer if it is installed."""
 
 import functools
 import importlib.util
