@@ -51,7 +51,7 @@ def for_device(name: str | None, device: torch.device) -> Backend:
     if name is None:
         if device.type == "cuda" and torch.version.cuda and importlib.util.find_spec("triton"):
             return load("triton")
-        return load("cpu" if device.type == "cpu" else "reference")
+        return load("cpu" if device.type == "cpu" and os.name == "posix" else "reference")
     if name == "cpu" and device.type != "cpu":
         raise invalid("the tensors' device", "the CPU under use_backend('cpu')", device)
     if name == "triton" and device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
