@@ -5,10 +5,11 @@ first bar lets about 1.4k of a random row through. Each merge raises it, which b
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from moeroute.backends.cpu.jit.memory import append, load, store
 from moeroute.backends.cpu.jit.tracing import inlined, subroutine, traced
-from moeroute.backends.cpu.jit.values import I32, I64, Kind, Value, constants, full, lane_bits, maximum, minimum
+from moeroute.backends.cpu.jit.values import I32, I64, Kind, Value, constants, full, lane_bits, maximum, minimum, pairwise
 from moeroute.backends.cpu.kernels.ranking import (
     EXCLUDED,
     LAST_TAG,
@@ -30,6 +31,12 @@ def _exchange(key_kind: Kind, first: Value, second: Value, mirrored: bool) -> No
 @traced
 def _keys(key_kind: Kind, orders: Value, first_id: Value) -> Value:
     return key_of(key_kind, orders, LAST_TAG - constants(I32, range(16)) - first_id)
+
+
+@traced
+def _maxima(orders: Value, stride: Any) -> Value:
+    """Lane by lane, over four vectors that lie `stride` bytes apart."""
+    return pairwise(maximum, [load(I32, 16, orders + stride * i) for i in range(4)])
 
 
 @traced
@@ -80,6 +87,9 @@ def build_selection(key_kind: Kind) -> Callable[..., None]:
         """An order that at least k beat: just under the k-th largest of the buckets' maxima."""
         for bucket in range(0, buckets, 16):
             maxima, position = load(I32, 16, orders + 4 * bucket), bucket + buckets
+            while position + 3 * buckets < count:
+                maxima = maximum(maxima, _maxima(orders + 4 * position, 4 * buckets))
+                position += 4 * buckets
             while position < count:
                 maxima = maximum(maxima, load(I32, 16, orders + 4 * position))
                 position += buckets
@@ -100,10 +110,11 @@ def build_selection(key_kind: Kind) -> Callable[..., None]:
         collected, waiting, position = best, 0, 0
         while position < count or waiting > 0:
             while position < count and waiting < kept:
+                if mostly_below and position & 63 == 0:  # Branch only where that can be predicted.
+                    while position + 64 < count and not lane_bits(_maxima(orders + 4 * position, 64) > bar):
+                        position += 64
                 candidates = load(I32, 16, orders + 4 * position)
-                above = candidates > bar
-                if not mostly_below or lane_bits(above):  # Branch only where that can be predicted.
-                    waiting += append(collected + waiting * size, _keys(key_kind, candidates, position), above)
+                waiting += append(collected + waiting * size, _keys(key_kind, candidates, position), candidates > bar)
                 position += 16
             if waiting == 0:
                 break
