@@ -66,6 +66,21 @@ def test_a_repeated_call_skips_the_back_end():
         assert_same_bits(everything(0), everything(0))
 
 
+@pytest.mark.parametrize("width", [16, 2048], ids=["small", "huge pages"])
+def test_a_training_step_follows_new_values(width):
+    layer = moeroute.MoE(128, width, 4, 2, renormalize=True, capacity_factor=1.0)
+
+    def step(seed):
+        x = Inputs("cpu", seed).normal(9, 128).requires_grad_()
+        output, (logits, _, ids) = layer(x, return_routing=True)
+        loss = output.square().sum() + moeroute.load_balancing_loss(logits, ids) + moeroute.z_loss(logits)
+        return loss, torch.autograd.grad(loss, (x, *layer.parameters()))
+
+    expected = [step(seed) for seed in (1, 2) if not shortcut.forget()]
+    repeat(lambda: step(0))
+    assert_same_bits([step(1), step(2)], expected)
+
+
 def test_a_tensor_passed_twice_is_not_confused_with_itself():
     rows, other, index = torch.randn(3, 4), torch.randn(3, 4), torch.arange(3)
     repeat(lambda: torch_npu.npu_moe_finalize_routing(rows, rows[:], None, None, None, index, None, 2))

@@ -7,6 +7,7 @@ A call takes the shortest of three ways down:
     tracing, modes, tensor subclasses through the registered operator, torch.ops.moeroute.<name>
 """
 
+import functools
 import inspect
 import typing
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,7 @@ from torch.nn import Parameter
 
 from moeroute.backends import for_device, forced, load, select
 from moeroute.checks import check_disjoint
-from moeroute.shortcut import abandon_recording, step
+from moeroute.shortcut import abandon_recording, shortcut, step
 
 _LIBRARY = torch.library.Library("moeroute", "DEF")
 _SCHEMA_TYPES: dict[Any, str] = {
@@ -71,7 +72,9 @@ def operator(name: str, derivative: Derivative = NO_DERIVATIVE) -> Callable[[Cal
     """
 
     def decorate(run: Callable[..., Any]) -> Callable[..., Any]:
-        registered, function_apply = _register(name, run, derivative)
+        # A public function's own shortcut cannot serve autograd or the dispatcher. This one is built on first use.
+        quick = functools.cache(lambda: shortcut(run))
+        registered, function_apply = _register(name, run, quick, derivative)
 
         def through_dispatcher(spec: Any, tensors: Sequence[Any], out: Tensor | None) -> Any:
             abandon_recording()
@@ -103,7 +106,7 @@ def operator(name: str, derivative: Derivative = NO_DERIVATIVE) -> Callable[[Cal
                 abandon_recording()
                 return function_apply(*tensors, spec, backend)
             if out is None:
-                return run(backend, spec, *tensors)
+                return quick()(backend, spec, *tensors)
             if type(out) is not Tensor:
                 return through_dispatcher(spec, tensors, out)
             step(_claim, out, *tensors)
@@ -124,7 +127,9 @@ def _refuse_tangents(tensors: Sequence[Tensor | None]) -> None:
         raise NotImplementedError("moeroute has no forward-mode derivatives")
 
 
-def _register(name: str, run: Callable[..., Any], derivative: Derivative) -> tuple[Any, Callable[..., Any]]:
+def _register(
+    name: str, run: Callable[..., Any], quick: Callable[[], Callable[..., Any]], derivative: Derivative
+) -> tuple[Any, Callable[..., Any]]:
     """The registered operator, and the `apply` of an autograd.Function that does the same for less."""
     signature = inspect.signature(run)
     _, spec_parameter, *parameters = (p for p in signature.parameters.values() if p.kind is not p.KEYWORD_ONLY)
@@ -139,7 +144,7 @@ def _register(name: str, run: Callable[..., Any], derivative: Derivative) -> tup
 
     def compute(*values: Any) -> Any:
         spec, tensors = split(values)
-        return run(select(values[-1], tensors), spec, *tensors)
+        return quick()(select(values[-1], tensors), spec, *tensors)
 
     def fake(*values: Any) -> Any:
         spec, tensors = split(values)
@@ -159,7 +164,7 @@ def _register(name: str, run: Callable[..., Any], derivative: Derivative) -> tup
 
     def forward(ctx: Any, *values: Any) -> Any:
         *tensors, spec, backend = values
-        output = run(backend, spec, *tensors)
+        output = quick()(backend, spec, *tensors)
         save(ctx, spec, tensors, forced.name, output)
         return output
 

@@ -11,8 +11,8 @@ been called a few times alike, and from then on such a call does only what was r
             return Choice(weights, ids)
 
 A back end takes part by reporting its allocations and launches to `recorder.steps`. A call that involves any other
-tensor (a contiguous copy, a cast, a result of PyTorch's) gets no shortcut. It follows that a `@shortcut` function must
-not read a tensor's contents, nor write to a reported allocation, other than in a reported step.
+tensor (a contiguous copy, a cast, a result of PyTorch's) gets no shortcut. Code that reads a tensor's contents, or
+writes to a reported allocation, other than in a reported step must call `abandon_recording`.
 """
 
 import contextlib
@@ -110,7 +110,7 @@ def bind(function, table, miss, compiling, threads):
 
 
 def shortcut(function: Function) -> Function:
-    """Give shortcuts to a function whose first parameter is a tensor, and whose results are tuples of tensors."""
+    """Give shortcuts to a function that returns a tensor, or nested tuples of them."""
     signature = inspect.signature(function)
     tensors, options = [], []
     for name, parameter in signature.parameters.items():
@@ -178,11 +178,6 @@ def _write_shortcut(tensors: Sequence[Any], steps: Sequence[Allocation | Step], 
     names = {tensor.data_ptr(): name for name, tensor in known.items()}
     if len(names) < len(known) or 0 in names:  # Tensors are told apart by address, which views share.
         raise _NotRepeatable
-    reached = {
-        value.data_ptr() for step in steps if isinstance(step, Step) for value in step[1] if isinstance(value, Tensor)
-    }
-    if any(allocation.tensor.data_ptr() not in reached for allocation in allocations.values()):
-        raise _NotRepeatable  # Something else must have filled it.
     constants: list[Any] = []
 
     def spell(value: Any) -> str:

@@ -21,7 +21,7 @@ from moeroute.backends.cpu.limits import (
 )
 from moeroute.backends.layout import dense, dense_rows
 from moeroute.backends.protocol import ACTIVATIONS
-from moeroute.shortcut import step
+from moeroute.shortcut import abandon_recording, step
 
 _WAVE_BYTES = 4 << 20  # Of activations between the two products, so that they stay in the last-level cache.
 _MATRIX_UNIT_ROWS = 16  # From this many rows per expert a matrix unit, which only PyTorch's matmul uses, is ahead.
@@ -90,6 +90,7 @@ def grouped_linear(rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets:
         rows.shape[0] >= OUTER_ROWS * matrices.shape[0],
         bias,
     )
+    abandon_recording()
     if (used := int(offsets[-1]) if offsets.numel() else 0) < rows.shape[0]:
         out[used:].zero_()
 

@@ -22,7 +22,7 @@ from moeroute.backends.triton.launch import (
     vector_width,
 )
 from moeroute.backends.triton.unpermute import unpermute
-from moeroute.shortcut import step
+from moeroute.shortcut import abandon_recording, step
 
 _SCANNED_EXPERTS = 1024
 
@@ -272,6 +272,7 @@ def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor, out: Tensor) -> 
 
 def router_logits(tokens: Tensor, weight: Tensor, out: Tensor) -> None:
     if tokens.is_cuda and tokens.dtype is weight.dtype and tokens.itemsize == 2:
+        abandon_recording()
         torch.mm(tokens, weight.T, out_dtype=out.dtype, out=out)
     else:
         reference.router_logits(tokens, weight, out)

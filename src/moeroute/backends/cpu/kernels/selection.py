@@ -9,7 +9,18 @@ from typing import Any
 
 from moeroute.backends.cpu.jit.memory import append, load, store
 from moeroute.backends.cpu.jit.tracing import inlined, subroutine, traced
-from moeroute.backends.cpu.jit.values import I32, I64, Kind, Value, constants, full, lane_bits, maximum, minimum, pairwise
+from moeroute.backends.cpu.jit.values import (
+    I32,
+    I64,
+    Kind,
+    Value,
+    constants,
+    full,
+    lane_bits,
+    maximum,
+    minimum,
+    pairwise,
+)
 from moeroute.backends.cpu.kernels.ranking import (
     EXCLUDED,
     LAST_TAG,
