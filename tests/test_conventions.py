@@ -148,3 +148,34 @@ def test_importing_loads_no_compiler_and_no_tool():
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     heavy = ("numba", "triton", "typer", "rich", "transformers", "torch._dynamo", "moeroute.cli", "moeroute.bench")
     assert "moeroute.gating" in loaded and not [name for name in loaded if name.startswith(heavy)]
+
+
+def test_tensors_whose_memory_is_not_their_values(inputs):
+    logits, tokens = inputs.normal(6, 8).requires_grad_(), inputs.normal(6, 4, 2)
+    weights, _, plan = moeroute.route(logits, 2)
+    (gradient,) = torch.autograd.grad(weights.sgn().sum(), logits)  # The gradient of sgn has no memory at all.
+    assert not gradient.any()
+    assert_same_bits(moeroute.gate(torch._neg_view(logits.detach()), 2), moeroute.gate(-logits.detach(), 2))
+    conjugate = torch.view_as_complex(tokens).conj()
+    assert torch.equal(moeroute.permute(conjugate, plan), conjugate[plan.row_to_slot // 2])
+
+
+def test_backward_stays_with_the_reference_when_only_float64_weights_learn(inputs):
+    plan, rows = moeroute.make_plan(inputs.integers(0, 4, 3, 2), 4), inputs.normal(6, 5)
+    weights = inputs.normal(3, 2, dtype=torch.float64).requires_grad_()
+    moeroute.unpermute(rows, plan, weights).sum().backward()
+    torch.testing.assert_close(weights.grad, rows.double().sum(1)[plan.slot_to_row])
+
+
+def test_function_transforms(inputs):
+    def loss(logits, tokens):
+        weights, _, plan = moeroute.route(logits, 2)
+        return moeroute.unpermute(moeroute.permute(tokens, plan), plan, weights).square().sum()
+
+    logits, tokens = inputs.normal(2, 5, 12).requires_grad_(), inputs.normal(2, 5, 19).requires_grad_()
+    expected = torch.autograd.grad(sum(map(loss, logits, tokens)), (logits, tokens))
+    gradient = torch.func.grad(loss, (0, 1))
+    torch.testing.assert_close(gradient(logits[0], tokens[0]), tuple(x[0] for x in expected))
+    torch.testing.assert_close(torch.vmap(gradient)(logits, tokens), expected)
+    jacobian = torch.autograd.functional.jacobian(loss, (logits[0], tokens[0]), vectorize=True)
+    torch.testing.assert_close(jacobian, tuple(x[0] for x in expected))

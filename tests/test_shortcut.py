@@ -60,6 +60,16 @@ def test_new_values_give_new_results(layout, recorded_alike):
     assert not torch.equal(earlier[3], actual[3])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_out_is_written_every_time_on_every_back_end(inputs, dtype):
+    plan = moeroute.make_plan(inputs.integers(0, 4, 3, 2), 4)
+    for _ in range(10):
+        tokens, rows, back, ranged = (inputs.normal(count, 8, dtype=dtype) for count in (3, 6, 3, 3))
+        moeroute.unpermute(moeroute.permute(tokens, plan, out=rows), plan, out=back)
+        moeroute.moe_token_unpermute_with_ep(rows, plan.slot_to_row.flatten(), None, 2, (0, 6), out=ranged)
+        assert_same_bits((back, ranged), (2 * tokens, 2 * tokens))
+
+
 def test_a_repeated_call_skips_the_back_end():
     repeat(lambda: everything(0))
     with mock.patch.object(cpu, "empty", side_effect=AssertionError("took the long way")):

@@ -4,7 +4,12 @@ import torch
 from torch import Tensor
 
 from moeroute.backends.protocol import RENORMALIZE_EPSILON, Window
-from moeroute.cann import moe_gating_top_k_softmax, moe_token_permute_with_ep, moe_token_unpermute_with_ep
+from moeroute.cann import (
+    MAX_WEIGHTED_K,
+    moe_gating_top_k_softmax,
+    moe_token_permute_with_ep,
+    moe_token_unpermute_with_ep,
+)
 from moeroute.checks import (
     FLOATING,
     INTEGER,
@@ -110,6 +115,7 @@ def npu_moe_token_unpermute(
     _refuse_padded_mode(padded_mode)
     rows, _ = check_matrix("permuted_tokens", permuted_tokens, FLOATING, "[R, H]")
     k = 1 if probs is None else check_matrix("probs", probs, FLOATING, "[T, k]")[1]
+    check_int("the second axis of probs", k, 1, MAX_WEIGHTED_K)
     return moe_token_unpermute_with_ep(permuted_tokens, sorted_indices, probs, k, (0, rows))
 
 

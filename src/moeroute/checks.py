@@ -1,8 +1,8 @@
 """Argument checks that the public functions share. They read metadata only, so none waits for a device."""
 
-import math
 import numbers
 import operator
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from moeroute.errors import MISSING_TENSOR, ArgumentError, invalid
 
 MAX_EXPERTS = 65_536
 MAX_INDEX = 2**31 - 1
+_LARGEST = sys.float_info.max
 
 
 class Dtypes(NamedTuple):
@@ -74,9 +75,10 @@ def check_int(name: str, value: Any, low: int, high: int = MAX_INDEX) -> int:
 
 
 def check_number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not -math.inf < float(value) < math.inf:
+    number = value if isinstance(value, int) or not isinstance(value, numbers.Real) else float(value)
+    if isinstance(number, bool) or not isinstance(number, (int, float)) or not -_LARGEST <= number <= _LARGEST:
         raise invalid(name, "a finite number", repr(value))
-    return float(value)
+    return float(number)
 
 
 def check_flag(name: str, value: Any) -> bool:

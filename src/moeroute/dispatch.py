@@ -14,15 +14,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, float64, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch import Tensor, is_grad_enabled
+from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from moeroute.backends import for_device, forced, load, select
+from moeroute.backends import forced, load, name_for, select
 from moeroute.checks import check_disjoint
-from moeroute.shortcut import abandon_recording, shortcut, step
+from moeroute.shortcut import Chore, abandon_recording, shortcut, step
 
 _LIBRARY = torch.library.Library("moeroute", "DEF")
 _SCHEMA_TYPES: dict[Any, str] = {
@@ -74,13 +74,14 @@ def operator(name: str, derivative: Derivative = NO_DERIVATIVE) -> Callable[[Cal
     def decorate(run: Callable[..., Any]) -> Callable[..., Any]:
         # A public function's own shortcut cannot serve autograd or the dispatcher. This one is built on first use.
         quick = functools.cache(lambda: shortcut(run))
-        registered, function_apply = _register(name, run, quick, derivative)
+        registered, direct_apply, transformed_apply = _register(name, run, quick, derivative)
 
         def through_dispatcher(spec: Any, tensors: Sequence[Any], out: Tensor | None) -> Any:
             abandon_recording()
             if forward_ad._current_level >= 0:
                 _refuse_tangents(tensors)
-            result = registered(*tensors, *_flatten(spec), forced.name)
+            transformed = not is_dynamo_compiling() and _are_functorch_transforms_active()
+            result = (transformed_apply if transformed else registered)(*tensors, *_flatten(spec), forced.name)
             return result if out is None else out.copy_(result)
 
         def call(spec: Any, *tensors: Any, out: Tensor | None = None) -> Any:
@@ -92,29 +93,31 @@ def operator(name: str, derivative: Derivative = NO_DERIVATIVE) -> Callable[[Cal
                 or forward_ad._current_level >= 0
             ):
                 return through_dispatcher(spec, tensors, out)
-            wide = differentiable = False
-            for tensor in tensors:
+            differentiable = False
+            for tensor in (*tensors, out):
                 if tensor is not None:
-                    if type(tensor) is not Tensor and type(tensor) is not Parameter:
+                    if not is_plain(tensor):
                         return through_dispatcher(spec, tensors, out)
-                    if tensor.requires_grad:
-                        differentiable = True
-                    if tensor.dtype is float64:
-                        wide = True
-            backend = select(forced.name, tensors) if wide else for_device(forced.name, tensors[0].device)
+                    differentiable = differentiable or tensor.requires_grad
+            backend = select(forced.name, tensors)
             if differentiable and is_grad_enabled():
                 abandon_recording()
-                return function_apply(*tensors, spec, backend)
+                return direct_apply(*tensors, spec, backend)
             if out is None:
                 return quick()(backend, spec, *tensors)
-            if type(out) is not Tensor:
-                return through_dispatcher(spec, tensors, out)
-            step(_claim, out, *tensors)
+            step(_claim, out, *tensors, kind=Chore)
             return run(backend, spec, *tensors, out=out)
 
         return call
 
     return decorate
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor's values are simply what its memory holds."""
+    if type(tensor) is not Tensor and type(tensor) is not Parameter:
+        return False
+    return _has_storage(tensor) and not (tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj())
 
 
 def _claim(out: Tensor, *inputs: Tensor | None) -> None:
@@ -129,8 +132,8 @@ def _refuse_tangents(tensors: Sequence[Tensor | None]) -> None:
 
 def _register(
     name: str, run: Callable[..., Any], quick: Callable[[], Callable[..., Any]], derivative: Derivative
-) -> tuple[Any, Callable[..., Any]]:
-    """The registered operator, and the `apply` of an autograd.Function that does the same for less."""
+) -> tuple[Any, Any, Any]:
+    """The registered operator, and the `apply` of two autograd.Functions: a cheap one, and one that torch.func takes."""
     signature = inspect.signature(run)
     _, spec_parameter, *parameters = (p for p in signature.parameters.values() if p.kind is not p.KEYWORD_ONLY)
     spec_type, tensor_count = spec_parameter.annotation, len(parameters)
@@ -151,7 +154,7 @@ def _register(
         return run(load("shapes"), spec, *tensors)
 
     def save(ctx: Any, spec: Any, tensors: Sequence[Any], backend_name: str | None, output: Any) -> None:
-        ctx.spec, ctx.backend_name = spec, backend_name
+        ctx.spec, ctx.backend_name = spec, name_for(backend_name, tensors)
         derivative.save(ctx, spec, tensors, output)
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -168,19 +171,25 @@ def _register(
         save(ctx, spec, tensors, forced.name, output)
         return output
 
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        save(ctx, *split(inputs), inputs[-1], output)
+
     qualified = f"moeroute::{name}"
     _LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
     torch.library.register_fake(qualified, fake, lib=_LIBRARY)
-    torch.library.register_autograd(
-        qualified,
-        backward,
-        setup_context=lambda ctx, inputs, output: save(ctx, *split(inputs), inputs[-1], output),
-        lib=_LIBRARY,
+    torch.library.register_autograd(qualified, backward, setup_context=setup_context, lib=_LIBRARY)
+    registered = getattr(torch.ops.moeroute, name).default
+    direct = _function(name, forward=forward, backward=backward)
+    transformed = _function(
+        name, forward=lambda *values: registered(*values), setup_context=setup_context, backward=backward
     )
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
-    # Function.apply only adds the handling of functorch, whose calls never come this way.
-    return getattr(torch.ops.moeroute, name).default, super(torch.autograd.Function, function).apply
+    # Function.apply only adds the handling of torch.func.
+    return registered, super(torch.autograd.Function, direct).apply, transformed.apply
+
+
+def _function(name: str, **methods: Callable[..., Any]) -> Any:
+    members = {key: staticmethod(method) for key, method in methods.items()}
+    return type(name.title().replace("_", ""), (torch.autograd.Function,), {"generate_vmap_rule": True, **members})
 
 
 def _fields(spec_type: Any) -> Iterator[tuple[str, Any]]:

@@ -10,6 +10,7 @@ from moeroute import backends
 from moeroute.backends.protocol import Window
 from moeroute.cann import unpermute_arguments
 from moeroute.checks import check_disjoint, needs_gradient
+from moeroute.dispatch import is_plain
 from moeroute.errors import invalid
 
 
@@ -39,7 +40,7 @@ class UnpermuteExecutor:
     def _stage(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         # An alias shares the contents, but keeps the validated shape whatever is done to the original.
         alias = tensor.detach()
-        if alias.is_contiguous() and alias.dtype is dtype:
+        if alias.is_contiguous() and alias.dtype is dtype and is_plain(alias):
             return alias
         scratch = self._backend.empty(alias, alias.shape, dtype)
         self._staged.append((scratch, alias))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, int32
 
 from moeroute.backends.protocol import Addends, Backend, Window
-from moeroute.checks import FLOATING, check_matrix, check_out, check_shape
+from moeroute.checks import FLOATING, check_flag, check_matrix, check_out, check_shape
 from moeroute.dispatch import Derivative, operator
 from moeroute.errors import invalid
 from moeroute.plan import Plan, check_plan, check_vector
@@ -24,7 +24,7 @@ def permute(tokens: Tensor, plan: Plan, *, zero_tail: bool = True, out: Tensor |
     planned, _, rows = check_plan(plan, tokens)
     if count != planned:
         raise invalid("tokens", f"of shape [{planned}, H] to match the plan", [count, hidden])
-    if not zero_tail:
+    if not check_flag("zero_tail", zero_tail):
         check_vector("plan.offsets", plan.offsets, tokens)
     if out is not None:
         check_out(out, (rows, hidden), tokens)

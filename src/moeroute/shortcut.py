@@ -50,6 +50,10 @@ class Step(NamedTuple):
     arguments: Sequence[Any]
 
 
+class Chore(Step):
+    """A step that does none of the work. Chores alone mean that a back end has not reported it."""
+
+
 class _Recorder(threading.local):
     steps: list[Allocation | Step] | None = None
 
@@ -69,10 +73,10 @@ class _NotRepeatable(Exception):
     pass
 
 
-def step(function: Callable[..., Any], *arguments: Any) -> None:
+def step(function: Callable[..., Any], *arguments: Any, kind: type[Step] = Step) -> None:
     """Call `function`, and have any shortcut that is being recorded do the same."""
     if (steps := recorder.steps) is not None:
-        steps.append(Step(function, arguments))
+        steps.append(kind(function, arguments))
     function(*arguments)
 
 
@@ -161,7 +165,7 @@ def _miss(
     recorder.steps = steps
     try:
         result = function(*arguments, **options)
-        repeatable = bool(recorder.steps)
+        repeatable = any(type(step) is Step for step in recorder.steps or ())
     finally:
         recorder.steps = None
     if repeatable:

@@ -7,7 +7,7 @@ import importlib.util
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -59,9 +59,14 @@ def for_device(name: str | None, device: torch.device) -> Backend:
     return load(name)
 
 
-def select(name: str | None, tensors: Sequence[Tensor | None]) -> Backend:
+def name_for(name: str | None, tensors: Sequence[Tensor | None]) -> str | None:
+    """`name`, unless a tensor is float64, which only the reference computes in."""
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype is torch.float64:
+            return "reference"
+    return name
+
+
+def select(name: str | None, tensors: Sequence[Any]) -> Backend:
     """The back end for a call on `tensors`, of which the first is never None."""
-    device = cast(Tensor, tensors[0]).device
-    if device.type != "meta" and any(tensor is not None and tensor.dtype is torch.float64 for tensor in tensors):
-        return load("reference")
-    return for_device(name, device)
+    return for_device(name_for(name, tensors), tensors[0].device)

@@ -9,7 +9,7 @@ from torch import Tensor
 # What Inductor's generated code allocates with: a third of the cost of torch.empty.
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
-from moeroute.shortcut import Allocation, recorder, step
+from moeroute.shortcut import Allocation, Chore, recorder, step
 
 _HUGE_BYTES = 4 << 20
 _madvise = ctypes.CDLL(None).madvise
@@ -21,7 +21,7 @@ def empty(like: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> Te
     if recorder.steps is not None:
         recorder.steps.append(Allocation(tensor, _empty_strided_cpu))
     if tensor.nbytes >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-        step(_ask_for_huge_pages, tensor)
+        step(_ask_for_huge_pages, tensor, kind=Chore)
     return tensor
 
 
