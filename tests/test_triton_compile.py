@@ -73,6 +73,8 @@ def compile_calls(calls, arch):
         mock.patch.object(Variant, "launch", build),
         mock.patch("moeroute.backends.triton.gate_wide.empty", zeros),  # PyTorch indexes by one of these.
         mock.patch.object(moeroute.Plan, "trim", lambda plan: plan),  # No kernel has filled it.
+        mock.patch("moeroute.backends.triton.grouped_mm._is_hopper", lambda device: arch == 90),
+        mock.patch("torch.nn.functional.grouped_mm", lambda x, w, offs: x.new_zeros(len(x), w.shape[2])),
         moeroute.use_backend("triton"),
     ):
         for prepare in calls:
@@ -105,7 +107,7 @@ def assert_efficient(built):
 @pytest.mark.parametrize("arch", [80, 90])
 def test_every_kernel_and_option(arch):
     built = binaries("options", arch)
-    assert {binary["kernel"] for binary in built} == every_kernel()
+    assert {binary["kernel"] for binary in built} == every_kernel() - ({"_clear_tail"} if arch != 90 else set())
     assert_efficient(built)
 
 

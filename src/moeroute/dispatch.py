@@ -133,7 +133,7 @@ def _refuse_tangents(tensors: Sequence[Tensor | None]) -> None:
 def _register(
     name: str, run: Callable[..., Any], quick: Callable[[], Callable[..., Any]], derivative: Derivative
 ) -> tuple[Any, Any, Any]:
-    """The registered operator, and the `apply` of two autograd.Functions: a cheap one, and one that torch.func takes."""
+    """The registered operator, and the `apply` of two autograd.Functions: a cheap one, and one for torch.func."""
     signature = inspect.signature(run)
     _, spec_parameter, *parameters = (p for p in signature.parameters.values() if p.kind is not p.KEYWORD_ONLY)
     spec_type, tensor_count = spec_parameter.annotation, len(parameters)

@@ -54,17 +54,12 @@ def _grouped_linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...
 def _grouped_linear(
     backend: Backend, spec: NoOptions, rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets: Tensor
 ) -> Tensor:
-    out = backend.empty(rows, (rows.shape[0], matrices.shape[1]), rows.dtype)
-    backend.grouped_linear(rows, matrices, bias, offsets, out)
-    return out
+    return backend.grouped_linear(rows, matrices, bias, offsets)
 
 
 @operator("grouped_outer")
 def _grouped_outer(backend: Backend, spec: NoOptions, left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
-    experts, height, width = offsets.shape[0], left.shape[1], right.shape[1]
-    out = backend.empty(left, (experts * height, width), left.dtype).view(experts, height, width)
-    backend.grouped_outer(left, right, offsets, out)
-    return out
+    return backend.grouped_outer(left, right, offsets)
 
 
 def _router_logits_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,8 +1,8 @@
 """What a back end provides.
 
-The core has validated every argument and has allocated every output with the back end's `empty`, so outputs are
-contiguous. Inputs have any strides and alignment, and any size may be 0. Index tensors have any integer type and hold
-any values. The cpu and triton back ends never see float64, except as bytes to permute.
+The core has validated every argument and has allocated every output with the back end's `empty`, apart from those
+that are returned. Outputs are contiguous. Inputs have any strides and alignment, and any size may be 0. Index tensors
+have any integer type and hold any values. Only the reference sees float64.
 """
 
 from types import NotImplementedType
@@ -71,7 +71,7 @@ class LossInputs(NamedTuple):
 
 class Backend(Protocol):
     def empty(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """An uninitialised vector or matrix on the device of `like`."""
+        """An uninitialised tensor of up to three axes on the device of `like`."""
 
     def gate(
         self,
@@ -184,13 +184,13 @@ class Backend(Protocol):
         gets 0.
         """
 
-    def grouped_linear(self, rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets: Tensor, out: Tensor) -> None:
+    def grouped_linear(self, rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets: Tensor) -> Tensor:
         """out[r] = matrices[e] @ rows[r] + bias[e] for each row r of expert e's run, and 0 past the last run.
 
         The floating tensors have one dtype. `offsets` is that of a plan that the core has made itself.
         """
 
-    def grouped_outer(self, left: Tensor, right: Tensor, offsets: Tensor, out: Tensor) -> None:
+    def grouped_outer(self, left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
         """out[e] = left[run].T @ right[run] over expert e's run of rows; 0 where it has none."""
 
     def router_logits(self, tokens: Tensor, weight: Tensor, out: Tensor) -> None:

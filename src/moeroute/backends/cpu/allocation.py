@@ -17,7 +17,8 @@ _madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
 
 
 def empty(like: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    tensor = _empty_strided_cpu((*shape,), (shape[1], 1) if len(shape) == 2 else (1,), dtype)
+    strides = (1,) if len(shape) == 1 else (shape[1], 1) if len(shape) == 2 else (shape[1] * shape[2], shape[2], 1)
+    tensor = _empty_strided_cpu((*shape,), strides, dtype)
     if recorder.steps is not None:
         recorder.steps.append(Allocation(tensor, _empty_strided_cpu))
     if tensor.nbytes >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):

@@ -76,10 +76,10 @@ def _multiply(
     )
 
 
-def grouped_linear(rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets: Tensor, out: Tensor) -> None:
+def grouped_linear(rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets: Tensor) -> Tensor:
+    out = empty(rows, (rows.shape[0], matrices.shape[1]), rows.dtype)
     if not _suits_kernel(matrices, rows.shape[0]):
-        reference.grouped_linear(rows, matrices, bias, offsets, out)
-        return
+        return reference.grouped_linear(rows, matrices, bias, offsets, out)
     _multiply(
         LINEAR,
         rows,
@@ -93,6 +93,12 @@ def grouped_linear(rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets:
     abandon_recording()
     if (used := int(offsets[-1]) if offsets.numel() else 0) < rows.shape[0]:
         out[used:].zero_()
+    return out
+
+
+def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+    out = empty(left, (offsets.shape[0], left.shape[1], right.shape[1]), left.dtype)
+    return reference.grouped_outer(left, right, offsets, out)
 
 
 def router_logits(tokens: Tensor, weight: Tensor, out: Tensor) -> None:

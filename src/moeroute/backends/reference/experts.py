@@ -15,7 +15,10 @@ def _runs(offsets: Tensor) -> Iterator[tuple[int, slice]]:
     return enumerate(map(slice, [0, *ends], ends))
 
 
-def grouped_linear(rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets: Tensor, out: Tensor) -> None:
+def grouped_linear(
+    rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets: Tensor, out: Tensor | None = None
+) -> Tensor:
+    out = rows.new_empty(rows.shape[0], matrices.shape[1]) if out is None else out
     run = slice(0, 0)
     for expert, run in _runs(offsets):
         if run.start == run.stop:
@@ -25,11 +28,14 @@ def grouped_linear(rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets:
         else:
             torch.addmm(bias[expert], rows[run], matrices[expert].T, out=out[run])
     out[run.stop :].zero_()
+    return out
 
 
-def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor, out: Tensor) -> None:
+def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor, out: Tensor | None = None) -> Tensor:
+    out = left.new_empty(offsets.shape[0], left.shape[1], right.shape[1]) if out is None else out
     for expert, run in _runs(offsets):
         torch.mm(left[run].T, right[run], out=out[expert])
+    return out
 
 
 def router_logits(tokens: Tensor, weight: Tensor, out: Tensor) -> None:

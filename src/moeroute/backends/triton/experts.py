@@ -1,6 +1,7 @@
 """The experts' products: one launch for all experts, whose programs find their rows from the offsets on the device."""
 
 import functools
+from types import NotImplementedType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from moeroute.backends import reference
 from moeroute.backends.layout import dense, dense_rows
 from moeroute.backends.protocol import Window
 from moeroute.backends.triton.floats import load_float, store_float
+from moeroute.backends.triton.grouped_mm import grouped_mm_linear, suits_grouped_mm
 from moeroute.backends.triton.launch import (
     INTERPRETED,
     VECTOR_BYTES,
@@ -25,6 +27,7 @@ from moeroute.backends.triton.unpermute import unpermute
 from moeroute.shortcut import abandon_recording, step
 
 _SCANNED_EXPERTS = 1024
+_REGISTERS = 255  # Without a budget the assembler will spill a little to fit a round number.
 
 
 class Tiling(NamedTuple):
@@ -37,8 +40,8 @@ class Tiling(NamedTuple):
 
 # By the mean rows per expert that each serves up to. With few, the time goes to reading weights, which takes many
 # small programs with deep pipelines; with many, to arithmetic, which takes large tiles.
-TILINGS = {8: Tiling(16, 64, 256, 4, 4), 96: Tiling(64, 128, 128, 4, 4), 2**31: Tiling(128, 256, 128, 3, 8)}
-OUTER_TILING = Tiling(128, 128, 128, 3, 4)
+TILINGS = {8: Tiling(16, 64, 256, 4, 4), 96: Tiling(64, 128, 128, 4, 4), 2**31: Tiling(128, 128, 128, 4, 8)}
+OUTER_TILING = Tiling(128, 128, 128, 4, 8)
 
 
 @triton.jit
@@ -209,7 +212,7 @@ def _product_variants(
         rows, columns, depth_bytes, stages, warps = _fit(tiling, itemsize, vector)
         columns //= 1 if activation is None else 2
         tile = {"ROWS": rows, "COLUMNS": columns, "DEPTH": depth_bytes // itemsize, "STAGES": stages}
-        variant = Variant(_grouped_product, warps, multiples, **problem, **tile)
+        variant = Variant(_grouped_product, warps, multiples, _REGISTERS, **problem, **tile)
         variants.append((most_rows * experts, variant, rows, -(-width // columns)))
     return variants
 
@@ -247,8 +250,12 @@ def _multiply(
             return
 
 
-def grouped_linear(rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets: Tensor, out: Tensor) -> None:
+def grouped_linear(rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets: Tensor) -> Tensor:
+    if bias is None and suits_grouped_mm(rows.shape[0], matrices.shape[0], rows, matrices):
+        return grouped_mm_linear(rows, matrices, offsets)
+    out = empty(rows, (rows.shape[0], matrices.shape[1]), rows.dtype)
     _multiply(rows, matrices, bias, offsets, out)
+    return out
 
 
 @functools.cache
@@ -256,18 +263,20 @@ def _outer_variant(height: int, width: int, itemsize: int, vector: int) -> tuple
     rows, columns, depth_bytes, stages, warps = _fit(OUTER_TILING, itemsize, vector)
     multiples = dict.fromkeys(("left", "right", "out", "left_stride", "right_stride"), vector)
     tile = {"ROWS": rows, "COLUMNS": columns, "DEPTH": depth_bytes // itemsize, "STAGES": stages}
-    variant = Variant(_grouped_outer, warps, multiples, HEIGHT=height, WIDTH=width, **tile)
+    variant = Variant(_grouped_outer, warps, multiples, _REGISTERS, HEIGHT=height, WIDTH=width, **tile)
     return variant, -(-height // rows) * -(-width // columns)
 
 
-def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor, out: Tensor) -> None:
+def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+    experts, height, width = offsets.shape[0], left.shape[1], right.shape[1]
+    out = empty(left, (experts, height, width), left.dtype)
     if out.numel() == 0:
-        return
-    experts, height, width = out.shape
+        return out
     (left, left_stride), (right, right_stride) = dense_rows(left), dense_rows(right)
     vector = vector_width(out.itemsize, left_stride | right_stride | height | width)
     variant, tiles = _outer_variant(height, width, out.itemsize, vector)
     variant.launch(experts * tiles, (left, right, offsets, out), left_stride, right_stride)
+    return out
 
 
 def router_logits(tokens: Tensor, weight: Tensor, out: Tensor) -> None:
@@ -287,8 +296,10 @@ def gated_experts(
     slot_to_row: Tensor,
     row_to_slot: Tensor,
     offsets: Tensor,
-) -> Tensor:
-    count, (_, hidden, width) = row_to_slot.shape[0], down.shape
+) -> Tensor | NotImplementedType:
+    count, (experts, hidden, width) = row_to_slot.shape[0], down.shape
+    if suits_grouped_mm(count, experts, gate_up, down):
+        return NotImplemented
     activations, rows = empty(tokens, (count, width), tokens.dtype), empty(tokens, (count, hidden), tokens.dtype)
     _multiply(tokens, gate_up, None, offsets, activations, activation, row_to_slot, weights.shape[1])
     _multiply(activations, down, None, offsets, rows)
