@@ -18,9 +18,19 @@ from torch import distributed
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from train import EXPERTS, HIDDEN, make_task
 
 import moeroute
+
+
+def clip_gradients(experts, others, max_norm):
+    """`clip_grad_norm_` over both lists, which it cannot take together."""
+    of_experts, of_others = (get_total_norm([p.grad for p in part if p.grad is not None]) for part in (experts, others))
+    norm = torch.hypot(of_experts.full_tensor(), of_others)
+    for part in (experts, others):
+        clip_grads_with_norm_(part, max_norm, norm)
+    return norm
 
 
 def train(steps, device, checkpoint):
@@ -30,8 +40,8 @@ def train(steps, device, checkpoint):
     moeroute.shard_experts(layer).to_empty(device=device).reset_parameters()  # No rank ever holds all the experts.
     model = DistributedDataParallel(moeroute.exclude_experts_from_ddp(layer))
     # On a GPU an optimiser updates a group in one call, which cannot mix DTensors with plain tensors.
-    groups = [{"params": [layer.gate_up_proj, layer.down_proj]}, {"params": [layer.router_weight]}]
-    optimizer = torch.optim.AdamW(groups, lr=1e-2)
+    experts, others = [layer.gate_up_proj, layer.down_proj], [layer.router_weight]
+    optimizer = torch.optim.AdamW([{"params": experts}, {"params": others}], lr=1e-2)
 
     def state():
         return dict(zip(["model_state_dict", "optim_state_dict"], get_state_dict(layer, optimizer), strict=True))
@@ -47,6 +57,7 @@ def train(steps, device, checkpoint):
         loss = functional.mse_loss(output, target)
         optimizer.zero_grad()
         loss.backward()
+        clip_gradients(experts, others, max_norm=1.0)
         optimizer.step()
         load = moeroute.expert_load(routing.expert_ids, EXPERTS)
         distributed.all_reduce(load)
@@ -71,7 +82,8 @@ def main(
     distributed.init_process_group("nccl" if gpu else "gloo", timeout=datetime.timedelta(minutes=2))
     train(steps, "cuda" if gpu else "cpu", checkpoint)
     distributed.destroy_process_group()
-    time.sleep(0.2)  # After DDP, gloo's threads outlive the group, and abort if Python exits while one is tidying up.
+    # DTensor keeps its mesh, and so gloo's threads, alive. They abort if Python exits while one is tidying up.
+    time.sleep(0.2)
 
 
 if __name__ == "__main__":

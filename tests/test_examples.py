@@ -8,7 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
-from layer_support import each_device
+from layer_support import assert_matches, batch, each_device, make_layer
+from moeroute import shard_experts
 from ranks import Ranks
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -36,6 +37,24 @@ def test_parallel_training_learns_and_resumes_on_more_ranks(tmp_path):
     with Ranks() as ranks:
         ranks.run(2, train_in_parallel, 80, tmp_path)
         ranks.run(3, train_in_parallel, 0, tmp_path)
+
+
+def clips_like_one_process():
+    reference, layer = make_layer(7), shard_experts(make_layer(7), mode="all_reduce")
+    for model in (reference, layer):
+        model(batch(20)[0]).sum().backward()
+    expected = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
+    clip_gradients = example("train_parallel")["clip_gradients"]
+    norm = clip_gradients([layer.gate_up_proj, layer.down_proj], [layer.router_weight], 0.1)
+    assert expected > 0.1
+    assert_matches(norm, expected)
+    assert_matches(layer.router_weight.grad, reference.router_weight.grad)
+    assert_matches(layer.down_proj.grad.full_tensor(), reference.down_proj.grad)
+
+
+def test_clipping_sharded_gradients():
+    with Ranks() as ranks:
+        ranks.run(2, clips_like_one_process)
 
 
 def test_generation_shows_both_answers_and_the_load(tmp_path, capsys):

@@ -13,7 +13,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import distributed, nn
 from torch.distributed import get_rank, get_world_size
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -117,7 +122,7 @@ def test_ranks_that_need_different_gradients(ranks, frozen):
     ranks.run(2, partly_frozen, "all_to_all", *frozen)
 
 
-def ddp_matches_one_process(nested):
+def ddp_matches_one_process(nested, compiled=False):
     def build():
         return nn.Sequential(make_layer(7), nn.Linear(16, 16), make_layer(7)) if nested else make_layer(7)
 
@@ -125,7 +130,8 @@ def ddp_matches_one_process(nested):
     for layer in model.modules():
         if isinstance(layer, MoE):
             shard_experts(layer)
-    wrapped = DistributedDataParallel(exclude_experts_from_ddp(model))
+    exclude_experts_from_ddp(model)
+    wrapped = DistributedDataParallel(torch.compile(model, backend="aot_eager") if compiled else model)
     own = [part.chunk(get_world_size())[get_rank()] for part in (x, target)]
     for _ in range(2):  # DDP rebuilds its buckets after one step; and gradients accumulate.
         nn.functional.mse_loss(reference(x), target).backward()
@@ -137,6 +143,11 @@ def ddp_matches_one_process(nested):
 @pytest.mark.parametrize(("size", "nested"), [(1, True), (2, True), (3, True), (2, False)])
 def test_one_batch_gives_the_same_gradients_under_ddp_on_any_number_of_ranks(ranks, size, nested):
     ranks.run(size, ddp_matches_one_process, nested)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_ddp_around_a_compiled_model(ranks, nested):
+    ranks.run(2, ddp_matches_one_process, nested, True)
 
 
 def ddp_without_exclusion(experts):
@@ -274,6 +285,45 @@ def test_a_checkpoint_loads_on_another_world_size_or_one_process(ranks, tmp_path
     ranks.run(saving, save, tmp_path)
     ranks.run(loading, load, tmp_path)
     load(tmp_path)
+
+
+def loads_files(folder, experts):
+    reference, (x, _) = make_layer(experts), batch(9)
+    layer = shard_experts(make_layer(experts))
+    torch.save(layer.state_dict(), folder / f"{get_rank()}.pt")
+    gathered = get_model_state_dict(layer, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    if get_rank() == 0:
+        torch.save(gathered, folder / "whole.pt")
+    distributed.barrier()
+    for assign in (False, True):
+        for name in (get_rank(), "whole"):
+            layer = shard_experts(MoE(**reference.options()))
+            layer.load_state_dict(torch.load(folder / f"{name}.pt"), assign=assign)
+            assert_matches(layer(x), reference(x))
+        for target in (shard_experts(MoE(**reference.options())), MoE(**reference.options())):
+            before = copy.deepcopy(whole(target.state_dict()))
+            with pytest.raises(ArgumentError, match="gate_up_proj is one rank's shard"):
+                target.load_state_dict(torch.load(folder / f"{1 - get_rank()}.pt"), assign=assign)
+            torch.testing.assert_close(whole(target.state_dict()), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("experts", [8, 7])
+def test_a_rank_loads_its_own_file_or_a_gathered_one_but_not_anothers(ranks, tmp_path, experts):
+    ranks.run(2, loads_files, tmp_path, experts)
+
+
+def routers_differ():
+    for name in ("router_weight", "selection_bias"):
+        layer = make_layer(selection_bias=True, dtype=torch.bfloat16)
+        getattr(layer, name).data.view(-1)[-1] += get_rank()
+        with pytest.raises(ArgumentError, match=f"{name} must be the same on every rank"):
+            shard_experts(layer, mode="all_reduce")
+        assert layer.share is None
+    assert shard_experts(layer.to("meta") if get_rank() else layer, mode="all_reduce").share is not None
+
+
+def test_all_reduce_refuses_routers_that_differ(ranks):
+    ranks.run(2, routers_differ)
 
 
 def holds_only_its_share():

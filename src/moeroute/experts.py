@@ -76,10 +76,8 @@ def run_experts(
     A named activation is gated, with the gate half first. A callable maps the rows of `up` to those that `down` takes.
     """
     experts = _check_shapes(tokens, expert_ids, weights, up, down, gated=isinstance(activation, str))
-    device_type = tokens.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type) and tokens.dtype is not torch.float64:
+    if dtype := autocast_dtype(tokens):
         abandon_recording()
-        dtype = torch.get_autocast_dtype(device_type)
         tokens, up, down = tokens.to(dtype), _cast(up, dtype), _cast(down, dtype)
     for name, projection in ("gate_up_proj", up), ("down_proj", down):
         for tensor in projection:
@@ -91,6 +89,14 @@ def run_experts(
     if is_plain and isinstance(activation, str) and not needs_gradient(tokens, weights, up.weight, down.weight):
         return _gated_experts(_Activation(activation), tokens, weights, up.weight, down.weight, *plan)
     return _step_by_step(tokens, plan, weights, up, down, activation, after)
+
+
+def autocast_dtype(tokens: Tensor) -> torch.dtype | None:
+    """The type in which autocast has the experts work on `tokens`, or None where it does not apply."""
+    device_type = tokens.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type) and tokens.dtype is not torch.float64:
+        return torch.get_autocast_dtype(device_type)
+    return None
 
 
 def _cast(projection: Projection, dtype: torch.dtype) -> Projection:

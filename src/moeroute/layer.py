@@ -197,12 +197,22 @@ class MoE(nn.Module):
         # `state_dict` is load_state_dict's own copy.
         if isinstance(bias := state_dict.get(prefix + "selection_bias"), Tensor):
             state_dict[prefix + "selection_bias"] = bias.float()  # `assign=True` would keep the stored type.
-        if self.share is not None:
-            for name in EXPERT_PARAMETERS:
-                whole: Any = state_dict.get(prefix + name)
-                if type(whole) in (Tensor, nn.Parameter) and whole.shape == getattr(self, name).shape:
-                    state_dict[prefix + name] = self.share.take(whole)
+        for name in EXPERT_PARAMETERS:
+            if isinstance(stored := state_dict.get(prefix + name), Tensor):
+                state_dict[prefix + name] = self._own_experts(prefix + name, stored, getattr(self, name))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _own_experts(self, key: str, stored: Any, parameter: Tensor) -> Tensor:
+        """What this layer keeps of `stored`. A DTensor has the whole's shape, whichever experts it holds."""
+        if stored.shape != parameter.shape or (self.share is None and _is_distributed(parameter)):
+            return stored  # PyTorch reports a wrong shape, and loads what it has sharded itself.
+        if not _is_distributed(stored):
+            return stored if self.share is None else self.share.take(stored)
+        from moeroute.parallel.share import local_experts
+
+        if self.share is None:
+            return local_experts(key, stored, range(self.num_experts))
+        return self.share.wrap(local_experts(key, stored, self.share.experts), stored.shape)
 
     def options(self) -> dict[str, Any]:
         """The arguments that build a layer like this one, apart from `device` and `dtype`."""
@@ -213,6 +223,10 @@ class MoE(nn.Module):
     def extra_repr(self) -> str:
         shown = self.options() | ({} if self.share is None else {"share": self.share})
         return ", ".join(f"{name}={value!r}" for name, value in shown.items() if value is not None)
+
+
+def _is_distributed(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # DTensor takes most of a second to import.
 
 
 def _draw(weight: Tensor, generator: torch.Generator | None = None) -> None:

@@ -1,5 +1,6 @@
 """Splitting a layer's experts over ranks, and keeping DDP away from them."""
 
+import hashlib
 from typing import Any, TypeVar
 
 import torch
@@ -34,6 +35,8 @@ def shard_experts(layer: MoE, group: "distributed.ProcessGroup | None" = None, *
     check_choice("mode", mode, MODES)
     if layer.share is not None:
         raise invalid("layer", "whole", "sharded already")
+    if mode == "all_reduce":
+        _check_same_router(layer, group)
 
     share = Share(group, mode, layer.num_experts, _device_type(layer.down_proj.device, group))
     wholes = {name: getattr(layer, name) for name in EXPERT_PARAMETERS}
@@ -56,8 +59,9 @@ def exclude_experts_from_ddp(model: Model, group: "distributed.ProcessGroup | No
             if holders != ranks:  # Nothing would keep the several copies of an expert equal.
                 raise invalid(path or "model", f"sharded over DDP's ranks, {ranks}", f"sharded over {holders}")
             for name in EXPERT_PARAMETERS:
-                # DDP looks for a top-level parameter both with and without a leading dot.
-                ignored |= {f"{path}.{name}", f"{path}.{name}".removeprefix(".")}
+                # DDP looks for a top-level parameter with and without a leading dot, and torch.compile adds a prefix.
+                key = f"{path}.{name}".removeprefix(".")
+                ignored |= {key, f"{path}.{name}", f"_orig_mod.{key}"}
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(ignored))
     return model
 
@@ -71,14 +75,34 @@ def _check_group(group: Any) -> "distributed.ProcessGroup":
     return group
 
 
-def _check_agreement(settings: dict[str, Any], group: "distributed.ProcessGroup") -> None:
+def _gather(value: Any, group: "distributed.ProcessGroup") -> list[Any]:
     everyone: list[Any] = [None] * group.size()
-    distributed.all_gather_object(everyone, settings, group)
+    distributed.all_gather_object(everyone, value, group)
+    return everyone
+
+
+def _check_agreement(settings: dict[str, Any], group: "distributed.ProcessGroup") -> None:
+    everyone = _gather(settings, group)
     for rank, theirs in enumerate(everyone):
         for name, value in everyone[0].items():
             if theirs.get(name) != value:
                 actual = f"{value} on rank 0 and {theirs.get(name)} on rank {rank}"
                 raise invalid(name, "the same on every rank", actual)
+
+
+def _check_same_router(layer: MoE, group: "distributed.ProcessGroup") -> None:
+    """Ranks that route differently would add up unrelated partial outputs."""
+    for name in ("router_weight", "selection_bias"):
+        if len(set(_gather(_checksum(getattr(layer, name)), group)) - {None}) > 1:
+            raise ArgumentError(
+                f'{name} must be the same on every rank for mode="all_reduce": seed the ranks alike, or load it first'
+            )
+
+
+def _checksum(tensor: torch.Tensor | None) -> bytes | None:
+    if tensor is None or tensor.is_meta:
+        return None
+    return hashlib.sha256(tensor.detach().cpu().contiguous().view(torch.uint8).numpy().data).digest()
 
 
 def _device_type(current: torch.device, group: "distributed.ProcessGroup") -> str:

@@ -8,7 +8,8 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from moeroute.experts import apply_experts
+from moeroute.errors import ArgumentError
+from moeroute.experts import apply_experts, autocast_dtype
 from moeroute.parallel import all_reduce, all_to_all
 
 MODES = ("all_to_all", "all_reduce")
@@ -21,8 +22,7 @@ class Share:
         self.group, self.mode = group, mode
         self.mesh = DeviceMesh.from_group(group, device_type)
         self.per_rank = -(-num_experts // group.size())
-        first = min(group.rank() * self.per_rank, num_experts)
-        self.experts = range(first, min(first + self.per_rank, num_experts))
+        self.experts = _chunk(range(num_experts), group.size(), group.rank())
 
     def __repr__(self) -> str:
         return f"<{self.mode}: {self.experts} on rank {self.group.rank()} of {self.group.size()}>"
@@ -32,8 +32,12 @@ class Share:
 
     def take(self, whole: Tensor) -> Tensor:
         """A DTensor of this rank's experts of `whole`, which it does not keep alive."""
-        part = whole.detach()[self.experts.start : self.experts.stop].clone(memory_format=torch.contiguous_format)
-        return DTensor.from_local(part, self.mesh, [Shard(0)], shape=whole.shape, stride=part.stride())
+        return self.wrap(whole[self.experts.start : self.experts.stop], whole.shape)
+
+    def wrap(self, part: Tensor, shape: torch.Size) -> Tensor:
+        """A DTensor of `shape` whose share on this rank is a copy of `part`."""
+        part = part.detach().clone(memory_format=torch.contiguous_format)
+        return DTensor.from_local(part, self.mesh, [Shard(0)], shape=shape, stride=part.stride())
 
     def local(self, weight: Tensor) -> Tensor:
         return cast(DTensor, weight).to_local()
@@ -60,7 +64,27 @@ class Share:
         if self.group.size() > 1:
             for weight in learning:  # Every rank's loss adds to these, where DDP would take the mean.
                 weight.register_hook(lambda grad: grad / self.group.size())
-        device_type = tokens.device.type
-        if torch.is_autocast_enabled(device_type) and tokens.dtype != torch.float64:
-            tokens = tokens.to(torch.get_autocast_dtype(device_type))  # Before they travel, to halve the bytes.
+        if dtype := autocast_dtype(tokens):
+            tokens = tokens.to(dtype)  # Before they travel, to halve the bytes.
         return all_to_all.run(own_experts, tokens, expert_ids, weights, self.group, self.per_rank, bool(learning))
+
+
+def local_experts(key: str, stored: DTensor, wanted: range) -> Tensor:
+    """The `wanted` experts of `stored`, whose mesh keeps the coordinate of the rank that pickled it."""
+    mesh, local, held = stored.device_mesh, stored._local_tensor, range(len(stored))
+    for dim, (placement, rank) in enumerate(zip(stored.placements, mesh.get_coordinate() or (), strict=True)):
+        if placement == Shard(0):
+            held = _chunk(held, mesh.size(dim), rank)
+        elif not placement.is_replicate():
+            raise ArgumentError(f"{key} must be split by expert, but was placed as {stored.placements}")
+    if any(expert not in held for expert in wanted):
+        raise ArgumentError(
+            f"{key} is one rank's shard, with the experts in {held}, but this layer needs those in {wanted}: "
+            "save with torch.distributed.checkpoint, or gather with get_model_state_dict and full_state_dict=True"
+        )
+    return local[wanted.start - held.start :][: len(wanted)]
+
+
+def _chunk(experts: range, ranks: int, rank: int) -> range:
+    size = -(-len(experts) // ranks)
+    return experts[rank * size : (rank + 1) * size]
