@@ -148,6 +148,60 @@ def test_patching_twice_and_unpatching():
     assert torch.equal(model(prompt()).logits, expected)
 
 
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm", "moeroute"])
+def test_unpatch_restores_the_earlier_implementation(implementation):
+    model = tiny_model("mixtral", implementation=implementation)
+    for switch in (hf.unpatch, hf.patch, hf.patch, hf.unpatch):
+        switch(model)
+        assert model.config._experts_implementation == ("moeroute" if switch is hf.patch else implementation)
+
+
+def test_unpatching_a_model_leaves_alone_another_with_its_config():
+    first = tiny_model("mixtral")
+    second = type(first)(first.config)
+    hf.patch(first)
+    hf.unpatch(second)
+    assert first.config._experts_implementation == "moeroute"
+    hf.patch(second)
+    hf.unpatch(first)
+    hf.unpatch(second)
+    assert first.config._experts_implementation == "eager"
+
+
+def keep_forward(router):
+    """As accelerate's hooks do."""
+    router.forward = router.forward
+
+
+@pytest.mark.parametrize("wrap", [keep_forward, nn.utils.parametrizations.weight_norm])
+@pytest.mark.parametrize("switches", [(hf.patch, hf.unpatch), (hf.unpatch, hf.patch)])
+def test_switching_after_another_library_wrapped_a_router(wrap, switches):
+    model = tiny_model("mixtral")
+    expected = model(prompt()).logits
+    wrap(model.get_submodule(hf.patch(model).patched[0]))
+    for switch in switches:
+        switch(model)
+        assert_matches(model(prompt()).logits, expected)
+
+
+def test_routers_are_found_beside_wrapped_experts():
+    model = tiny_model("mixtral", num_hidden_layers=1)
+    block = model.model.layers[0].mlp
+    for _ in range(2):  # PEFT adds a wrapper for each parameter that it adapts.
+        block.experts = nn.ModuleDict({"base_layer": block.experts})
+    report = hf.patch(model)
+    assert (report.patched, report.skipped) == (["model.layers.0.mlp.gate"], {})
+
+
+def test_autocast_does_not_lower_a_replaced_routers_results():
+    model, x = tiny_model("mixtral"), torch.randn(5, 32)
+    router = model.model.layers[0].mlp.gate
+    expected = router(x)
+    hf.patch(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(router(x), expected)
+
+
 def test_a_wrapped_model_on_the_meta_device():
     report = hf.patch(nn.ModuleDict({"inner": tiny_model("mixtral").to("meta")}))
     assert report.patched == [f"inner.model.layers.{layer}.mlp.gate" for layer in range(2)]

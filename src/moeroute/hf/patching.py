@@ -1,5 +1,6 @@
 """Switching a whole model to moeroute and back."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,6 +16,9 @@ from moeroute.hf.experts import NAME
 from moeroute.hf.tracing import Unrecognised
 
 _LAYOUT_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
+# The attributes under which PEFT, torch.compile, activation checkpointing and FSDP keep a module that they wrap.
+_WRAPPED = re.compile(r"(\.(base_layer|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module))+$")
+_PREVIOUS = "_experts_implementation_before_moeroute"  # On modules, since a config's attributes are saved.
 
 
 @dataclass
@@ -45,8 +49,8 @@ def patch(model: nn.Module) -> Report:
     This works in place and copies no weight. If the experts cannot be served it raises, and changes nothing.
     """
     report = Report(experts=list(_servable_experts(model)))
-    _select(model, NAME)
-    for block_name in dict.fromkeys(name.rpartition(".")[0] for name in report.experts if name):
+    _select_moeroute(model)
+    for block_name in dict.fromkeys(_WRAPPED.sub("", name).rpartition(".")[0] for name in report.experts if name):
         found = list(_routers_in(model.get_submodule(block_name), block_name))
         if not found:
             report.skipped[block_name] = "it has no router module"
@@ -61,10 +65,14 @@ def patch(model: nn.Module) -> Report:
 
 
 def unpatch(model: nn.Module) -> None:
-    """Give the routers their own code back, and the experts transformers' default implementation."""
+    """Give the routers their own code back, and the experts the implementation that they had before `patch`."""
     _check_model(model)
-    _select(model, None)
+    module: Any
     for module in model.modules():
+        if _PREVIOUS in vars(module):
+            previous = vars(module).pop(_PREVIOUS)
+            if module.config._experts_implementation == NAME:  # A choice made since `patch` stands.
+                _select(module, previous)
         routers.restore(module)
 
 
@@ -94,14 +102,17 @@ def _servable_experts(model: nn.Module) -> Iterator[str]:
         yield name
 
 
-def _select(module: Any, implementation: str | None, default: str = "eager") -> None:
-    """Choose the implementation, or with None the default, on every config that a model or its experts read."""
-    if isinstance(module, PreTrainedModel):
-        default = module.get_correct_experts_implementation(implementation)
-    if isinstance(module, PreTrainedModel) or _is_experts(module):
-        module.config._experts_implementation = implementation or default
-    for child in module.children():
-        _select(child, implementation, default)
+def _select_moeroute(model: nn.Module) -> None:
+    readers: list[Any] = [m for m in model.modules() if isinstance(m, PreTrainedModel) or _is_experts(m)]
+    for module in readers:  # All are noted before any changes, because they share configs.
+        if (current := module.config._experts_implementation) != NAME:
+            vars(module)[_PREVIOUS] = current
+    for module in readers:
+        _select(module, NAME)
+
+
+def _select(module: Any, implementation: str | None) -> None:
+    module.config._experts_implementation = {"": implementation}  # This config alone, not its sub-configs.
 
 
 def _routers_in(block: nn.Module, block_name: str) -> Iterator[tuple[str, nn.Module]]:

@@ -15,11 +15,13 @@ from moeroute.projection import router_logits
 class FusedRouter(nn.Module):
     """Mixed in ahead of a router's class, which it keeps: transformers finds the auxiliary loss's logits by class."""
 
-    _recipe: Recipe
     _original_class: type
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        formula, float32_logits, float32_weights, flattens, arguments, settings = self._recipe
+        recipe: Recipe | None = getattr(self, "_recipe", None)
+        if recipe is None:  # Restored, but another library has kept this method or subclassed this class.
+            return _own_forward(self, hidden_states, *args, **kwargs)
+        formula, float32_logits, float32_weights, flattens, arguments, settings = recipe
         weight_name, logit_bias, bias_name, k, scoring, renormalize, scale, groups, order = formula
         weight, shape = getattr(self, weight_name), hidden_states.shape
         as_traced = (
@@ -34,7 +36,7 @@ class FusedRouter(nn.Module):
             if getattr(self, name) != value:
                 as_traced = False
         if not as_traced:
-            return super().forward(hidden_states, *args, **kwargs)
+            return _own_forward(self, hidden_states, *args, **kwargs)
 
         tokens = hidden_states if len(shape) == 2 else hidden_states.reshape(-1, shape[-1])
         logits = router_logits(tokens, weight)
@@ -55,6 +57,10 @@ class FusedRouter(nn.Module):
         return _new_fused_router, (self._original_class,), self.__getstate__()  # Pickle cannot name a made class.
 
 
+def _own_forward(router: Any, *args: Any, **kwargs: Any) -> Any:
+    return getattr(router, "_original_class", type(router)).forward(router, *args, **kwargs)
+
+
 @functools.cache
 def _fused_class(original: Any) -> Any:
     return type(original.__name__, (FusedRouter, original), {"_original_class": original})
@@ -67,10 +73,12 @@ def _new_fused_router(original: type) -> FusedRouter:
 def fuse(router: Any) -> None:
     """Raises `Unrecognised`, and changes nothing, unless the router computes one of `gate`'s formulas."""
     router._recipe = read_recipe(router)
-    router.__class__ = _fused_class(router.__class__)
+    if not isinstance(router, FusedRouter):
+        router.__class__ = _fused_class(router.__class__)
 
 
 def restore(router: Any) -> None:
     if isinstance(router, FusedRouter):
-        router.__class__ = router._original_class
-        del router._recipe
+        vars(router).pop("_recipe", None)
+        if type(router) is _fused_class(router._original_class):  # A parametrization lives in a subclass.
+            router.__class__ = router._original_class
