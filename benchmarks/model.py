@@ -5,6 +5,7 @@ python benchmarks/model.py
 The default checkpoint is a 2.5 GB download.
 """
 
+import inspect
 import resource
 import statistics
 import sys
@@ -50,10 +51,11 @@ def prefill_rate(model, ids):
 
 def decoding_rate(model, ids):
     """The tokens are given, so that both contenders do the same work."""
-    cache = model(ids[:, :DECODING_PROMPT], logits_to_keep=1).past_key_values
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # By release.
+    cache = {name: model(ids[:, :DECODING_PROMPT], logits_to_keep=1)[name]}
     start = clock(ids.device)
     for token in ids[:, DECODING_PROMPT:].split(1, 1):
-        model(token, past_key_values=cache).logits.argmax(-1).item()
+        model(token, **cache).logits.argmax(-1).item()
     return (ids.shape[1] - DECODING_PROMPT) / (clock(ids.device) - start)
 
 

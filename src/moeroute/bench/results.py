@@ -16,7 +16,8 @@ OURS = "moeroute"
 COPY = "copy"
 """A plain copy that moves as many bytes as the work. It is timed with the peers, but is not one."""
 
-_PACKAGES = ("moeroute", "torch", "numba", "triton", "transformers", "zentorch")
+_REQUIRED = ("moeroute", "torch", "numba")
+_OPTIONAL = ("triton", "transformers", "zentorch")
 _SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA")
 
 
@@ -100,6 +101,7 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         "vectors": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "python": platform.python_version(),
-        **{name: importlib.metadata.version(name) for name in _PACKAGES if name in sys.modules},
+        **{name: importlib.metadata.version(name) for name in _REQUIRED},
+        **{name: importlib.metadata.version(name) for name in _OPTIONAL if name in sys.modules},
         **{name: os.environ[name] for name in _SETTINGS if name in os.environ},
     }
