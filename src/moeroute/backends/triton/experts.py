@@ -193,7 +193,8 @@ def _fit(tiling: Tiling, itemsize: int, vector: int) -> Tiling:
     """float32 and unaligned loads take more registers."""
     if itemsize == 2 and vector == 8:
         return tiling
-    return Tiling(min(tiling.rows, 64), 64, 128 if itemsize * vector == VECTOR_BYTES else 64, 3, 4)
+    rows, depth_bytes = (64, 128) if itemsize * vector == VECTOR_BYTES else (32, 64)
+    return Tiling(min(tiling.rows, rows), 64, depth_bytes, 3, 4)
 
 
 @functools.cache
