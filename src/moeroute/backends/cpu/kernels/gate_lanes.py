@@ -8,29 +8,32 @@ from typing import Any
 
 from moeroute.backends.cpu.jit.floats import (
     KINDS,
-    for_code,
     load_floats,
-    narrow,
     split_pairs,
     split_words,
 )
-from moeroute.backends.cpu.jit.memory import copy_bytes, load, prefetch, read, stack, store, write
+from moeroute.backends.cpu.jit.memory import load, prefetch, read, stack, store, write
 from moeroute.backends.cpu.jit.target import NATIVE_LANES as LANES
 from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.values import (
     F32,
     F64,
-    I8,
     I16,
     I32,
     I64,
     Value,
-    branch,
-    constants,
     full,
     where,
 )
 from moeroute.backends.cpu.kernels.functions import row_mass, row_peak, score
+from moeroute.backends.cpu.kernels.lane_outputs import (
+    flags,
+    keep_where,
+    replace_where,
+    row_numbers,
+    store_ints,
+    store_weights,
+)
 from moeroute.backends.cpu.kernels.ranking import (
     EXCLUDED,
     key_of,
@@ -40,32 +43,12 @@ from moeroute.backends.cpu.kernels.ranking import (
     split_key,
     value_of,
 )
-from moeroute.backends.cpu.kernels.transposition import interleave, load_columns
+from moeroute.backends.cpu.kernels.transposition import load_columns
 from moeroute.backends.cpu.kernels.weighing import best_two, divisor, group_order, rating, weight
 from moeroute.backends.cpu.limits import LANE_GATE_GROUPED_EXPERTS, LANE_GATE_GROUPS, LINE, TOKENS_PER_TASK
 
 TILE = 16
 COLUMN = 4 * LANES  # Bytes in a vector of orders.
-
-
-@traced
-def _store_rows(address: Value, size: Any, columns: Sequence[Value], convert: Any, k: Value, tokens: Value) -> None:
-    """Write the first k `columns` as the rows of `tokens` tokens."""
-    width = len(columns)
-    vectors = [convert(vector) for vector in interleave(columns)]
-
-    def store_at(destination: Value) -> None:
-        for position, vector in enumerate(vectors):
-            store(destination + position * LANES * size, vector)
-
-    def through_buffer() -> None:
-        padded, packed = stack(LANES, width, size), stack(LANES, width, size)
-        store_at(padded)
-        for token in range(LANES):  # Each row overwrites the padding of the one before.
-            store(packed + k * (token * size), load(vectors[0].kind, width, padded + token * width * size))
-        copy_bytes(address, packed, tokens * k * size)
-
-    branch((k == width) & (tokens == LANES), lambda: store_at(address), through_buffer)
 
 
 @traced
@@ -186,35 +169,6 @@ def build(dtype: str, width: int, scoring: str, biased: bool, grouped: bool) -> 
         by = divisor(renormalize, sums[0], mass).to(F32)
         return [weight(s, by, scale) for s in scores]
 
-    @traced
-    def flags(address: Value, first: Value, tokens: Value) -> Value:
-        return load(I8, LANES, address + first, tokens) != 0
-
-    @traced
-    def keep_where(kept: Value, columns: Sequence[Value], otherwise: Any) -> list[Value]:
-        return [where(kept, column, otherwise) for column in columns]
-
-    @traced
-    def replace_where(replaced: Value, columns: Sequence[Value], value: Any) -> list[Value]:
-        return [where(replaced, value, column) for column in columns]
-
-    @traced
-    def store_weights(array: Value, code: Value, first: Value, columns: Any, k: Value, tokens: Value) -> None:
-        for_code(
-            code,
-            lambda out: _store_rows(
-                array + first * k * out.size, out.size, columns, lambda v: narrow(out, v), k, tokens
-            ),
-        )
-
-    @traced
-    def store_ints(array: Value, first: Value, columns: Any, k: Value, tokens: Value) -> None:
-        _store_rows(array + first * k * 4, 4, columns, lambda vector: vector, k, tokens)
-
-    @traced
-    def row_numbers(first: Value, count: Value) -> list[Value]:
-        return [constants(I32, range(LANES)) + (first + count * choice) for choice in range(width)]
-
     def gate(
         begin: int,
         end: int,
@@ -286,6 +240,6 @@ def build(dtype: str, width: int, scoring: str, biased: bool, grouped: bool) -> 
             store_weights(weights, weights_code, first, result, k, tokens)
             store_ints(ids, first, chosen, k, tokens)
             if row_idx:
-                store_ints(row_idx, first, row_numbers(first, count), k, tokens)
+                store_ints(row_idx, first, row_numbers(width, first, count), k, tokens)
 
     return gate

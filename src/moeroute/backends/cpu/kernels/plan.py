@@ -14,9 +14,9 @@ from moeroute.backends.cpu.limits import COUNT, PLACE, SCAN
 
 
 @traced
-def _bucket(expert: Value, experts: Value) -> Value:
+def _bucket(expert: Value, first_expert: Value, experts: Value) -> Value:
     """One more bucket takes every id that is out of range, which spares an unpredictable branch."""
-    return intrinsic("llvm.umin", expert, experts)
+    return intrinsic("llvm.umin", expert - first_expert, experts)
 
 
 @traced
@@ -33,14 +33,14 @@ def _is_one_run(address: Value, itemsize: Value) -> Value:
 @inlined
 def _tally(tallies: int, ids: int, itemsize: int, slot: int, end: int, first_expert: int, experts: int) -> None:
     while slot < end:
-        expert, run = _bucket(read_index(ids, itemsize, slot) - first_expert, experts), slot
+        expert, run = _bucket(read_index(ids, itemsize, slot), first_expert, experts), slot
         # Sorted ids would add to one counter again and again, each time waiting for the last.
         while run + 16 <= end and _is_one_run(ids + run * itemsize, itemsize):
             run += 15
         write(I32, tallies, expert, read(I32, tallies, expert) + run + 1 - slot)
         slot = min(end, run + 16)
         for other in range(run + 1, slot):
-            expert = _bucket(read_index(ids, itemsize, other) - first_expert, experts)
+            expert = _bucket(read_index(ids, itemsize, other), first_expert, experts)
             write(I32, tallies, expert, read(I32, tallies, expert) + 1)
 
 
@@ -92,7 +92,7 @@ def build() -> Callable[..., None]:
             for part in range(begin, end):
                 cursors = table + part * tallies_size
                 for slot in range(part * slots // parts, (part + 1) * slots // parts):
-                    expert = _bucket(read_index(ids, itemsize, slot) - first_expert, experts)
+                    expert = _bucket(read_index(ids, itemsize, slot), first_expert, experts)
                     row = read(I32, cursors, expert)
                     if row < read(I32, ends, expert):
                         write(I32, cursors, expert, row + 1)

@@ -16,6 +16,12 @@ def _digit(key: Value, last: Value, shift: Value) -> Value:
 
 
 @traced
+def _successor(key: Value) -> Value:
+    """Keys are unsigned, so this may wrap, which Numba assumes that its own integers never do."""
+    return key + 1
+
+
+@traced
 def _shifted(key: Value, shift: Value) -> Value:
     return where(shift < 64, key.unsigned_shift(shift), 0)
 
@@ -25,7 +31,7 @@ def build() -> Callable[..., None]:
         largest = 0
         for slot in range(slots):
             largest = max(largest, read_index(ids, itemsize, slot))
-        last = largest + 1  # The key of negative ids. Keys are unsigned, so this may wrap.
+        last = _successor(largest)  # The key of negative ids.
         passes = 1
         while _shifted(last, passes * _DIGIT_BITS):
             passes += 1

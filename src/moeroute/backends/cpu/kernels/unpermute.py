@@ -74,7 +74,10 @@ def build(dtype: str, short_lines: int) -> Callable[..., None]:
 
         def write_all(streamed: bool) -> None:
             for (at, count), value in zip(lines_of(length), joined, strict=True):
-                stream(address + at, value) if streamed else store(address + at, value, count)
+                if streamed:
+                    stream(address + at, value)
+                else:
+                    store(address + at, value, count)
 
         branch(streaming, lambda: write_all(True), lambda: write_all(False))
 
