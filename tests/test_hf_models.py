@@ -4,6 +4,7 @@ import copy
 import io
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -33,10 +34,11 @@ def test_output_and_gradients_match_eager(device, family, monkeypatch):
     else:
         assert (len(report.patched), report.skipped) == (len(report.experts), {})
 
-    calls, run_experts = [], hf.experts.run_experts
-    monkeypatch.setattr(hf.experts, "run_experts", lambda *args: calls.append(None) or run_experts(*args))
+    spies = [mock.Mock(wraps=function) for function in (hf.experts.apply_experts, hf.experts.run_experts)]
+    monkeypatch.setattr(hf.experts, "apply_experts", spies[0])
+    monkeypatch.setattr(hf.experts, "run_experts", spies[1])
     assert_matches(output_and_gradients(model), expected)
-    assert len(calls) == len(report.experts) > 0
+    assert sum(spy.call_count for spy in spies) == len(report.experts) > 0
 
 
 def test_selected_by_name_when_loading(tmp_path):
