@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from moeroute.backends.cpu.jit.memory import fill_bytes, read, read_index, stack, write
 from moeroute.backends.cpu.jit.tracing import traced
-from moeroute.backends.cpu.jit.values import I32, Value, where
+from moeroute.backends.cpu.jit.values import I32, I64, Value, full, where
 
 _DIGIT_BITS = 13
 _CURSORS_BYTES = 4 << _DIGIT_BITS
@@ -18,7 +18,7 @@ def _digit(key: Value, last: Value, shift: Value) -> Value:
 @traced
 def _successor(key: Value) -> Value:
     """Keys are unsigned, so this may wrap, which Numba assumes that its own integers never do."""
-    return key + 1
+    return full(I64, 0, key) + 1
 
 
 @traced
