@@ -68,7 +68,7 @@ ROWS = {
         grid("path", [MIXTRAL, GRANITE, QWEN3], [64, 512, 4096], backward=True)
         + grid("path", [DEEPSEEK], [64, 512], backward=True)
         + grid("path", [QWEN3], [64, 512], [float32], backward=True),
-        [Goal(3, 1.5)],
+        [Goal(3, 1.5), Goal(against="embedding_bag")],
     ),
     "decode": Row(
         "Experts, T <= 32",

@@ -181,7 +181,9 @@ def _place(
         if UNSCANNED_TILES:
             above, totals = tl.zeros_like(column), tl.zeros_like(column)
             for other in tl.static_range(UNSCANNED_TILES):
-                offered = tl.load(table + other * experts + column, real & (other < tiles), other=0)
+                offered = tl.load(
+                    table + other * experts + column, column < tl.where(other < tiles, experts, 0), other=0
+                )
                 above += tl.where(other < tile, offered, 0)
                 totals += offered
         else:
@@ -190,8 +192,8 @@ def _place(
         kept, starts, ends = lay_out(totals, capacity, align)
         start = tl.where(expert >= first, used + tl.gather(starts, expert & (BINS - 1), 0), start)
         earlier = tl.where(expert >= first, tl.gather(above, expert & (BINS - 1), 0), earlier)
-        tl.store(counts + column, kept, real & (tile == 0))
-        tl.store(offsets + column, used + ends, real & (tile == 0))
+        tl.store(counts + column, kept, column < tl.where(tile == 0, experts, 0))
+        tl.store(offsets + column, used + ends, column < tl.where(tile == 0, experts, 0))
         used += tl.max(ends)
         first += BINS
     place += earlier
