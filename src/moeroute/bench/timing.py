@@ -2,6 +2,7 @@
 
 import gc
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -19,15 +20,17 @@ _HOPELESS = 3  # A contender this many times slower than the runner-up stops aft
 
 
 def medians(samplers: Mapping[str, Sampler], seconds: float) -> dict[str, float]:
-    """Sample in rounds for about `seconds`, starting each round with a different contender."""
+    """Sample in rounds for about `seconds`, each in a new order, since a contender leaves its mark on the caches."""
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     running, rounds, deadline = list(samplers), 0, time.perf_counter() + seconds
+    shuffler = random.Random(0)
     gc.disable()
     try:
         while rounds < _LEAST_ROUNDS or time.perf_counter() < deadline:
             for name in running:
                 samples[name].append(samplers[name]())
-            running, rounds = running[1:] + running[:1], rounds + 1
+            rounds += 1
+            shuffler.shuffle(running)
             if rounds == _LEAST_ROUNDS:
                 limit = _HOPELESS * sorted(map(min, samples.values()))[:3][-1]
                 running = [name for name in running if min(samples[name]) <= limit]
@@ -42,6 +45,7 @@ def plain_sampler(calls: Calls, device: torch.device) -> Sampler:
     repeated = list(calls)
 
     def sample() -> float:
+        calls[-1]()  # So that the allocator is in this contender's steady state, not the last one's.
         if on_gpu:
             _flush_cache(device)
             torch.cuda.synchronize(device)
