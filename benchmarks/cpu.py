@@ -73,12 +73,12 @@ ROWS = {
     "decode": Row(
         "Experts, T <= 32",
         grid("experts", [GRANITE, QWEN15, QWEN3], FEW_ROWS),
-        [Goal(2.5, against="transformers"), Goal(1, against="zentorch"), Goal()],
+        [Goal(2.5, against="transformers"), Goal(1, against="zentorch")],
     ),
     "prefill": Row(
         "Experts, T >= 64",
         grid("experts", [QWEN3, QWEN15], [64, 512]) + grid("experts", [GRANITE], [64, 512, 4096]),
-        [Goal(2, 1.2, "transformers"), ZENTORCH, Goal()],
+        [Goal(2, 1.2, "transformers"), ZENTORCH],
     ),
     "float32-experts": Row("Experts, float32", grid("experts", [GRANITE], [*FEW_ROWS, 512], [float32]), [TRANSFORMERS]),
     "float16-experts": Row("Experts, float16", grid("experts", [GRANITE], [*FEW_ROWS, 128], [float16]), [TRANSFORMERS]),

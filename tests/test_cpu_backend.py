@@ -11,7 +11,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import moeroute
-from moeroute import Groups
+from moeroute import Groups, shortcut
 from moeroute.backends.cpu.jit import cache
 from moeroute.verify import accuracy
 from support import Inputs, assert_same_bits, each_dtype
@@ -111,11 +111,11 @@ def test_selection_from_rows_in_any_order(k):
 
 
 @each_dtype
-@pytest.mark.parametrize("hidden", [256, 333])
+@pytest.mark.parametrize("hidden", [256, 333, 4095, 4096])
 def test_stores_past_the_caches(monkeypatch, dtype, hidden):
     inputs = Inputs("cpu")
-    tokens, weights = inputs.normal(300, hidden, dtype=dtype).requires_grad_(), inputs.normal(300, 3).requires_grad_()
-    plan = moeroute.make_plan(inputs.integers(-1, 8, 300, 3), 8)
+    tokens, weights = inputs.normal(300, hidden, dtype=dtype).requires_grad_(), inputs.normal(300, 7).requires_grad_()
+    plan = moeroute.make_plan(inputs.integers(-1, 8, 300, 7), 8)
 
     def step():
         rows = moeroute.permute(tokens, plan)
@@ -123,6 +123,7 @@ def test_stores_past_the_caches(monkeypatch, dtype, hidden):
         return rows, result, torch.autograd.grad(result, (rows, weights), tokens.detach())
 
     expected = step()
+    shortcut.forget()
     monkeypatch.setattr("moeroute.backends.cpu.launch.STREAMING_BYTES", 0)
     assert_same_bits(step(), expected)
 

@@ -9,11 +9,26 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from moeroute.backends.cpu.jit.floats import KINDS, join_line, load_line, read_float
-from moeroute.backends.cpu.jit.memory import fence, prefetch, read, read_index, scratch, stack, store, stream, write
+from moeroute.backends.cpu.jit.memory import (
+    fence,
+    load,
+    prefetch,
+    read,
+    read_index,
+    scratch,
+    stack,
+    store,
+    stream,
+    write,
+)
 from moeroute.backends.cpu.jit.target import NATIVE_LANES
 from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.values import F32, I32, I64, Value, branch, fma, full, maximum, minimum
 from moeroute.backends.cpu.limits import FLOAT_TYPES, LINE, PREFETCH_BYTES, TERM_BYTES, TERMS_AHEAD, TERMS_PER_BATCH
+
+# From memory, 16-bit rows come a quarter faster two at a time than all k side by side. The sums wait on the stack.
+_PASS_BYTES = 2 * TERM_BYTES
+_CARRIED_COLUMNS = 4096
 
 
 @traced
@@ -81,8 +96,19 @@ def build(dtype: str, short_lines: int) -> Callable[..., None]:
 
         branch(streaming, lambda: write_all(True), lambda: write_all(False))
 
+    @traced
+    def recall(carried: Value, offset: Value) -> list[Value]:
+        return [load(F32, 16, carried + offset * per_line + LINE * i) for i in range(lines * per_line)]
+
+    @traced
+    def carry(carried: Value, offset: Value, sums: Sequence[Value]) -> None:
+        for i, vector in enumerate(sums):
+            store(carried + offset * per_line + LINE * i, vector)
+
     @inlined
-    def sum_terms(out: int, first: int, last: int, row_size: int, left: int, right: int, streaming: bool) -> None:
+    def sum_terms(out: int, first: int, last: int, row_size: int, span: Any, earlier: int, onward: int) -> None:
+        """One pass. It starts from the sums at `earlier` and leaves them at `onward`, unless those are 0."""
+        left, right, streaming = span
         terms = (last - first) // TERM_BYTES
         distance, ahead = max(block, PREFETCH_BYTES // max(terms, 1) & -LINE), terms
         if distance >= row_size:
@@ -94,16 +120,19 @@ def build(dtype: str, short_lines: int) -> Callable[..., None]:
             prefetch(read(I64, term, 0) + ((row_size - 1) | (LINE - 1)))  # An unaligned row ends in one more line.
         offset = left
         while offset < right:
-            offset = min(offset, right - block)  # The last block may repeat some columns.
-            sums, lead = zeros(), offset + distance
+            place, offset = offset, min(offset, right - block)  # The last block may repeat some columns.
+            sums, lead = recall(earlier, place) if earlier else zeros(), offset + distance
             later, lead = (0, lead) if lead < row_size else (ahead, lead - row_size)
             for term in range(first, last, TERM_BYTES):
                 if prefetching:
                     prefetch_block(read(I64, term + later, 0) + lead)
                 sums = accumulate(sums, term, offset)
-            if not streaming:
-                prefetch_block(out + offset + 1024)
-            finish(out + offset, sums, streaming)
+            if onward:
+                carry(onward, place, sums)
+            else:
+                if not streaming:
+                    prefetch_block(out + offset + 1024)
+                finish(out + offset, sums, streaming)
             offset += block
 
     @inlined
@@ -150,7 +179,8 @@ def build(dtype: str, short_lines: int) -> Callable[..., None]:
         blocks = max(1, row_size // block)
         first_token, left = divmod(tokens * blocks * begin // parts, blocks)
         last_token, right = divmod(tokens * blocks * end // parts - 1, blocks)
-        token = first_token
+        in_passes = size == 2 and streaming != 0 and hidden <= _CARRIED_COLUMNS
+        token, carried = first_token, stack(_CARRIED_COLUMNS, 4)
         while token <= last_token:
             batch, count = token, 0
             while token <= last_token and count < TERMS_PER_BATCH and token - batch < TERMS_PER_BATCH:
@@ -182,7 +212,12 @@ def build(dtype: str, short_lines: int) -> Callable[..., None]:
                     from_column = left * block if current == first_token else 0
                     to_column = (right + 1) * block if current == last_token and right + 1 < blocks else row_size
                     aligned = streaming != 0 and (row | row_size) & (LINE - 1) == 0
-                    sum_terms(row, first, last, row_size, from_column, to_column, aligned)
+                    span, earlier, onward = (from_column, to_column, aligned), 0, carried
+                    while onward:
+                        onward = carried if in_passes and last - first > _PASS_BYTES else 0
+                        until = first + _PASS_BYTES if onward else last
+                        sum_terms(row, first, until, row_size, span, earlier, onward)
+                        first, earlier = until, onward
                 first = last
         if streaming:
             fence()
