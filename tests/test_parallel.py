@@ -196,7 +196,8 @@ def like_an_ordinary_module(mode):
     assert_matches(output, reference(x), torch.bfloat16)
     output.sum().backward()
     assert layer.down_proj.grad.dtype == torch.float32
-    assert_matches(torch.compile(layer, backend="aot_eager")(x), reference(x))
+    # A copy, because torch 2.10 cannot cast a DTensor parameter that the compiler has seen.
+    assert_matches(torch.compile(copy.deepcopy(layer), backend="aot_eager")(x), reference(x))
     layer.bfloat16()
     assert torch.equal(layer.selection_bias, reference.selection_bias)
     assert_matches(layer(x.bfloat16()), reference.bfloat16()(x.bfloat16()), torch.bfloat16)
