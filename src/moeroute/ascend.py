@@ -9,6 +9,7 @@ from moeroute.cann import (
     moe_gating_top_k_softmax,
     moe_token_permute_with_ep,
     moe_token_unpermute_with_ep,
+    refuse_padded_mode,
 )
 from moeroute.checks import (
     FLOATING,
@@ -20,6 +21,7 @@ from moeroute.checks import (
     check_matrix,
     check_number,
     check_shape,
+    check_slots,
     check_tensor,
     dtype_of,
 )
@@ -94,7 +96,7 @@ def npu_moe_token_permute(
 
     `num_out_tokens` keeps that many rows if it is positive, and drops that many from the end if it is negative.
     """
-    _refuse_padded_mode(padded_mode)
+    refuse_padded_mode(padded_mode)
     if len(check_tensor("indices", indices, INTEGER)) == 1:
         indices = indices[:, None]
     slots = indices.numel()
@@ -112,7 +114,7 @@ def npu_moe_token_unpermute(
     restore_shape: object = None,
 ) -> Tensor:
     """Each token's rows times its `probs` [T, k], summed. Without `probs`, k is 1. `restore_shape` is ignored."""
-    _refuse_padded_mode(padded_mode)
+    refuse_padded_mode(padded_mode)
     rows, _ = check_matrix("permuted_tokens", permuted_tokens, FLOATING, "[R, H]")
     k = 1 if probs is None else check_matrix("probs", probs, FLOATING, "[T, k]")[1]
     check_int("the second axis of probs", k, 1, MAX_WEIGHTED_K)
@@ -126,18 +128,14 @@ def npu_moe_init_routing(
 
     Returns the first `min(N, active_num) * k` rows, the position of each `row_idx` value, and the sorted ids.
     """
-    count, _ = check_matrix("x", x, None, "[N, H]")
-    shape = check_matrix("expert_idx", expert_idx, INTEGER, "[N, k]", x)
-    if shape[0] != count:
-        raise invalid("expert_idx", f"of shape [{count}, k] to match x", list(shape))
-    check_shape("row_idx", row_idx, INTEGER, shape, x)
-    slots = count * shape[1]
-    check_count("the number of tokens times k", slots)
+    check_matrix("x", x, None, "[N, H]")
+    count, k = check_slots("expert_idx", expert_idx, x)
+    check_shape("row_idx", row_idx, INTEGER, (count, k), x)
     active = min(count, check_int("active_num", active_num, 0, 2**63 - 1))
     slot_to_row, row_to_slot = sort_slots(NO_OPTIONS, expert_idx)
     # Sorting inverts `row_idx`, and gives a permutation even where that is none, so every row is written.
     positions = slot_to_row.view(-1).index_select(0, sort_slots(NO_OPTIONS, row_idx)[1])
-    rows = scatter_rows(Window(0, active * shape[1]), x, positions.view(shape[1], count).T, None, None)
+    rows = scatter_rows(Window(0, active * k), x, positions.view(k, count).T, None, None)
     return rows, positions, expert_idx.int().flatten().index_select(0, row_to_slot)
 
 
@@ -187,8 +185,3 @@ def npu_moe_finalize_routing(
     index = index.view(k, count).T if mode < 2 else index.view(count, k)
     window = Window(0, rows.shape[0])
     return sum_rows_with_addends(window, rows, index, scales, skip1, skip2, bias, None if bias is None else ids)
-
-
-def _refuse_padded_mode(padded_mode: bool) -> None:
-    if padded_mode:
-        raise invalid("padded_mode", "False", padded_mode)

@@ -15,6 +15,7 @@ from moeroute.checks import (
     check_matrix,
     check_out,
     check_shape,
+    check_slots,
     check_tensor,
 )
 from moeroute.dispatch import NO_OPTIONS
@@ -56,12 +57,9 @@ def moe_token_permute_with_ep(tokens: Tensor, indices: Tensor, range: Sequence[i
 
     Returns the tokens at positions `range[0]` to `range[1] - 1`, and every slot's position, [T*k].
     """
-    count, _ = check_matrix("tokens", tokens, None, "[T, H]")
-    shape = check_matrix("indices", indices, INTEGER, "[T, k]", tokens)
-    if shape[0] != count:
-        raise invalid("indices", f"of shape [{count}, k] to match the tokens", list(shape))
-    check_count("the number of tokens times k", count * shape[1])
-    window = _check_range(range, count * shape[1])
+    check_matrix("tokens", tokens, None, "[T, H]")
+    count, k = check_slots("indices", indices, tokens)
+    window = _check_range(range, count * k)
     slot_to_row, _ = sort_slots(NO_OPTIONS, indices)
     return scatter_rows(window, tokens, slot_to_row, None, None), slot_to_row.view(-1)
 
@@ -115,13 +113,17 @@ def unpermute_arguments(
     window = _check_range(range, 2**63 - 1)
     if window.end - window.start > rows:
         raise invalid("range", f"no longer than the {rows} rows of permuted_tokens", tuple(window))
-    if padded_mode:
-        raise invalid("padded_mode", "False", padded_mode)
+    refuse_padded_mode(padded_mode)
     if restore_shape is not None:
         raise invalid("restore_shape", "None", restore_shape)
     if out is not None:
         check_out(out, (tokens, hidden), permuted_tokens, probs)
     return window, sorted_indices.view(tokens, k)
+
+
+def refuse_padded_mode(padded_mode: bool) -> None:
+    if padded_mode:
+        raise invalid("padded_mode", "False", padded_mode)
 
 
 def _check_range(bounds: Sequence[int] | None, limit: int) -> Window:

@@ -99,6 +99,15 @@ def check_count(name: str, count: int) -> None:
         raise invalid(name, "below 2^31", count)
 
 
+def check_slots(name: str, ids: Any, tokens: Tensor) -> torch.Size:
+    """Return the shape of `ids`, which must hold k choices for each row of the matrix `tokens`."""
+    shape = check_matrix(name, ids, INTEGER, "[T, k]", tokens)
+    if shape[0] != tokens.shape[0]:
+        raise invalid(name, f"of shape [{tokens.shape[0]}, k] to match the tokens", list(shape))
+    check_count("the number of tokens times k", shape[0] * shape[1])
+    return shape
+
+
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 

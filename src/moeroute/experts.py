@@ -11,13 +11,12 @@ from torch.nn import functional
 from moeroute.backends.protocol import ACTIVATIONS, Backend, PlanSpec, Window
 from moeroute.checks import (
     FLOATING,
-    INTEGER,
     MAX_EXPERTS,
     check_choice,
-    check_count,
     check_int,
     check_matrix,
     check_shape,
+    check_slots,
     check_tensor,
     needs_gradient,
 )
@@ -107,12 +106,8 @@ def _check_shapes(
     tokens: Tensor, expert_ids: Tensor, weights: Tensor, up: Projection, down: Projection, gated: bool
 ) -> int:
     """Return the number of experts."""
-    count, hidden = check_matrix("tokens", tokens, FLOATING, "[T, H]")
-    slots = check_matrix("expert_ids", expert_ids, INTEGER, "[T, k]", tokens)
-    if slots[0] != count:
-        raise invalid("expert_ids", f"of shape [{count}, k] to match the tokens", list(slots))
-    check_count("the number of tokens times k", count * slots[1])
-    check_shape("weights", weights, FLOATING, slots, tokens)
+    _, hidden = check_matrix("tokens", tokens, FLOATING, "[T, H]")
+    check_shape("weights", weights, FLOATING, check_slots("expert_ids", expert_ids, tokens), tokens)
     shape = check_tensor("gate_up_proj", up.weight, FLOATING, tokens)
     if len(shape) != 3 or shape[2] != hidden or (gated and shape[1] % 2):
         raise invalid("gate_up_proj", f"of shape [E, 2I, {hidden}]", list(shape))
