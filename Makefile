@@ -13,7 +13,7 @@ test-slow: .venv/installed
 	$(BIN)/pytest -m slow
 
 stress: .venv/installed
-	$(BIN)/pytest -n 2 -m slow tests/test_stress.py
+	$(BIN)/pytest -n 2 -m slow tests/ops/test_stress.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

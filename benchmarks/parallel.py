@@ -27,7 +27,7 @@ from moeroute.bench import MODELS, Case
 from moeroute.bench.cases import Batch
 from moeroute.bench.report import duration, machine_line, times
 from moeroute.bench.results import describe_machine
-from moeroute.parallel import all_to_all
+from moeroute.nn import all_to_all
 
 RANKS = 2
 CPU = torch.device("cpu")

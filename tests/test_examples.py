@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 import torch
 
-from layer_support import assert_matches, batch, each_device, make_layer
 from moeroute import shard_experts
-from ranks import Ranks
+from support.layers import assert_matches, batch, each_device, make_layer
+from support.ranks import Ranks
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -59,7 +59,7 @@ def test_clipping_sharded_gradients():
 
 def test_generation_shows_both_answers_and_the_load(tmp_path, capsys):
     transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
-    from hf_support import tiny_model
+    from support.hf import tiny_model
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"[/w{i}]": i for i in range(64)}, "[/w0]"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()

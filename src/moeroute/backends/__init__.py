@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from moeroute.backends.protocol import Backend
-from moeroute.checks import check_choice
-from moeroute.errors import invalid
+from moeroute.runtime.checks import check_choice
+from moeroute.runtime.errors import invalid
 
 NAMES = ("reference", "cpu", "triton")
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
+from moeroute.ascend.cann import MAX_GATE_K, MAX_WEIGHTED_K
 from moeroute.bench import MODELS, Case, CheckError, Model, Row, pytorch_peers, run
 from moeroute.bench.report import show, to_json
 from moeroute.bench.workloads import CHECKED_ROWS
-from moeroute.cann import MAX_GATE_K, MAX_WEIGHTED_K
-from moeroute.checks import MAX_EXPERTS, MAX_INDEX
 from moeroute.cli.options import Device
+from moeroute.runtime.checks import MAX_EXPERTS, MAX_INDEX
 from moeroute.verify.accuracy import DTYPES
 
 _WORKS = {

@@ -10,10 +10,10 @@ from transformers import activations
 from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
 from transformers.integrations.moe import ExpertsInterface, _default_apply_gate
 
-from moeroute.errors import ArgumentError
-from moeroute.experts import apply_experts, run_experts
-from moeroute.plan import make_plan
-from moeroute.projection import Projection
+from moeroute.ops.experts import apply_experts, run_experts
+from moeroute.ops.plan import make_plan
+from moeroute.ops.projection import Projection
+from moeroute.runtime.errors import ArgumentError
 
 NAME = "moeroute"
 

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from moeroute.backends.protocol import RENORMALIZE_EPSILON
-from moeroute.checks import FLOATING
-from moeroute.errors import ArgumentError
-from moeroute.gating import Groups, gate_spec
 from moeroute.hf.tracing import ARGUMENT, TOKENS, Term, Unrecognised, trace
+from moeroute.ops.gate import Groups, gate_spec
+from moeroute.runtime.checks import FLOATING
+from moeroute.runtime.errors import ArgumentError
 
 PASSED = "<argument>"
 

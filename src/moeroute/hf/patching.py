@@ -9,11 +9,11 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from moeroute.checks import FLOATING
-from moeroute.errors import ArgumentError, invalid
 from moeroute.hf import routers
 from moeroute.hf.experts import NAME
 from moeroute.hf.tracing import Unrecognised
+from moeroute.runtime.checks import FLOATING
+from moeroute.runtime.errors import ArgumentError, invalid
 
 _LAYOUT_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 # The attributes under which PEFT, torch.compile, activation checkpointing and FSDP keep a module that they wrap.

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moeroute.checks import FLOATING
-from moeroute.gating import gate
 from moeroute.hf.formula import PASSED, Recipe, read_recipe
-from moeroute.projection import router_logits
+from moeroute.ops.gate import gate
+from moeroute.ops.projection import router_logits
+from moeroute.runtime.checks import FLOATING
 
 
 class FusedRouter(nn.Module):

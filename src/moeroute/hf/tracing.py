@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from moeroute.checks import FLOATING
+from moeroute.runtime.checks import FLOATING
 
 Term = Any
 TOKENS = ("tokens",)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moeroute.gating import Groups
-from moeroute.plan import Plan
+from moeroute.ops.gate import Groups
+from moeroute.ops.plan import Plan
 from moeroute.verify import formulas
 
 THRESHOLDS = {torch.float16: 2.0**-10, torch.bfloat16: 2.0**-7, torch.float32: 2.0**-20, torch.float64: 2.0**-45}

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moeroute.gating import Choice, Groups
-from moeroute.plan import Plan
+from moeroute.ops.gate import Choice, Groups
+from moeroute.ops.plan import Plan
 
 
 def scores(logits: Tensor, scoring: str) -> Tensor:

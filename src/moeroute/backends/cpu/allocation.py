@@ -9,7 +9,7 @@ from torch import Tensor
 # What Inductor's generated code allocates with: a third of the cost of torch.empty.
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
-from moeroute.shortcut import Allocation, Chore, recorder, step
+from moeroute.runtime.shortcut import Allocation, Chore, recorder, step
 
 _HUGE_BYTES = 4 << 20
 _madvise = ctypes.CDLL(None).madvise

@@ -12,7 +12,7 @@ from torch import Tensor
 from moeroute.backends.cpu.allocation import empty
 from moeroute.backends.cpu.jit.cache import address_of
 from moeroute.backends.cpu.limits import FLOAT_TYPES, STACK_WORKSPACE
-from moeroute.shortcut import step
+from moeroute.runtime.shortcut import step
 
 FLOAT_CODES = {getattr(torch, name): code for code, name in enumerate(FLOAT_TYPES)}
 
@@ -39,7 +39,7 @@ def kernel(module: str, *variant: Any) -> Callable[..., None]:
     because packing arguments for ctypes would take longer than a small kernel does.
     """
     names = (str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value for value in variant)
-    code = address_of(f"kernels.{module}", *names), address_of("jit.entry", "callback"), _parallel_for
+    code = address_of(module, *names), address_of("jit.entry", "callback"), _parallel_for
     type_offset = object.__basicsize__ - 8
     context = struct.pack("9Q", *code, id(_data_ptr), type_offset, id(None), id(int), id(bool), id(float))
     name = ctypes.cast(_NAME, ctypes.c_void_p).value

@@ -6,7 +6,7 @@ from types import NotImplementedType
 import torch
 from torch import Tensor
 
-from moeroute.shortcut import abandon_recording
+from moeroute.runtime.shortcut import abandon_recording
 
 
 def _runs(offsets: Tensor) -> Iterator[tuple[int, slice]]:

@@ -16,7 +16,7 @@ from triton.compiler import ASTSource
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime.jit import mangle_type
 
-from moeroute.shortcut import Allocation, recorder, step
+from moeroute.runtime.shortcut import Allocation, recorder, step
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 VECTOR_BYTES = 16  # The widest load or store of one thread.

@@ -50,7 +50,7 @@ def directory() -> Path:
 @functools.cache
 def _fingerprint() -> bytes:
     package = Path(__file__).parents[1]
-    sources = [*sorted(package.glob("*/*.py")), package / "limits.py", package.parent / "protocol.py"]
+    sources = [*sorted(package.rglob("*.py")), package / "limits.py", package.parent / "protocol.py"]
     host = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     settings = [os.environ.get(f"NUMBA_{name}") for name in ("CPU_NAME", "CPU_FEATURES", "ENABLE_AVX", "OPT")]
     described = repr((llvmlite.__version__, host, settings)).encode()

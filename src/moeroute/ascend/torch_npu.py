@@ -1,0 +1,177 @@
+"""torch_npu's signatures over the operators."""
+
+import torch
+from torch import Tensor
+
+from moeroute.ascend.cann import (
+    MAX_WEIGHTED_K,
+    moe_gating_top_k_softmax,
+    moe_token_permute_with_ep,
+    moe_token_unpermute_with_ep,
+    refuse_padded_mode,
+)
+from moeroute.backends.protocol import RENORMALIZE_EPSILON, Window
+from moeroute.ops.dispatch import NO_OPTIONS
+from moeroute.ops.gate import Groups, gate
+from moeroute.ops.permutation import scatter_rows, sum_rows_with_addends
+from moeroute.ops.plan import count_ids, sort_slots
+from moeroute.runtime.checks import (
+    FLOATING,
+    INTEGER,
+    MAX_EXPERTS,
+    check_count,
+    check_flag,
+    check_int,
+    check_matrix,
+    check_number,
+    check_shape,
+    check_slots,
+    check_tensor,
+    dtype_of,
+)
+from moeroute.runtime.errors import invalid
+from moeroute.runtime.shortcut import shortcut
+
+npu_moe_gating_top_k_softmax = moe_gating_top_k_softmax
+
+
+def npu_moe_gating_top_k(
+    x: Tensor,
+    k: int,
+    *,
+    bias: Tensor | None = None,
+    k_group: int = 1,
+    group_count: int = 1,
+    group_select_mode: int = 0,
+    renorm: int = 0,
+    norm_type: int = 0,
+    out_flag: bool = False,
+    routed_scaling_factor: float = 1.0,
+    eps: float = RENORMALIZE_EPSILON,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`y` in x's dtype, `expert_idx`, and with `out_flag` every expert's float32 score, for `x` [N, E].
+
+    `norm_type` 0 is a softmax, and 1 a sigmoid that is renormalised. A token keeps `k_group` of `group_count` groups,
+    which `group_select_mode` 0 rates by their best expert and 1 by their best two.
+    """
+    _, experts = check_matrix("x", x, FLOATING, "[N, E]")
+    check_int("renorm", renorm, 0, 0)
+    is_sigmoid = check_int("norm_type", norm_type, 0, 1) == 1
+    count = check_int("group_count", group_count, 1, max(experts, 1))
+    keep, top = check_int("k_group", k_group, 1, count), check_int("group_select_mode", group_select_mode, 0, 1) + 1
+    scale, eps = check_number("routed_scaling_factor", routed_scaling_factor), check_number("eps", eps)
+    out_flag = check_flag("out_flag", out_flag)
+    if experts % count:
+        raise invalid("group_count", f"a divisor of the {experts} experts", count)
+    groups = Groups(count, keep, min(top, experts // count))
+    wide = torch.promote_types(x.dtype, torch.float32)
+    if is_sigmoid and eps != RENORMALIZE_EPSILON:
+        chosen, ids = gate(x, k, scoring="sigmoid", bias=bias, groups=groups)
+        y = (chosen * (scale / (chosen.sum(-1, keepdim=True) + eps))).to(x.dtype)
+    else:
+        scoring = "sigmoid" if is_sigmoid else "softmax"
+        y, ids = gate(
+            x, k, scoring=scoring, renormalize=is_sigmoid, scale=scale, bias=bias, groups=groups, dtype=x.dtype
+        )
+    if not out_flag:
+        return y, ids, x.new_empty(0, dtype=wide)
+    return y, ids, x.to(wide).sigmoid() if is_sigmoid else x.softmax(-1, dtype=wide)
+
+
+@shortcut
+def npu_moe_token_permute(
+    tokens: Tensor, indices: Tensor, num_out_tokens: int | None = None, padded_mode: bool = False
+) -> tuple[Tensor, Tensor]:
+    """`tokens` [T, H] sorted by `indices` [T] or [T, k], and each slot's position in that order.
+
+    `num_out_tokens` keeps that many rows if it is positive, and drops that many from the end if it is negative.
+    """
+    refuse_padded_mode(padded_mode)
+    if len(check_tensor("indices", indices, INTEGER)) == 1:
+        indices = indices[:, None]
+    slots = indices.numel()
+    limit = 0 if num_out_tokens is None else check_int("num_out_tokens", num_out_tokens, -(2**63), 2**63 - 1)
+    end = min(limit, slots) if limit > 0 else max(slots + limit, 0)
+    return moe_token_permute_with_ep(tokens, indices, (0, end))
+
+
+@shortcut
+def npu_moe_token_unpermute(
+    permuted_tokens: Tensor,
+    sorted_indices: Tensor,
+    probs: Tensor | None = None,
+    padded_mode: bool = False,
+    restore_shape: object = None,
+) -> Tensor:
+    """Each token's rows times its `probs` [T, k], summed. Without `probs`, k is 1. `restore_shape` is ignored."""
+    refuse_padded_mode(padded_mode)
+    rows, _ = check_matrix("permuted_tokens", permuted_tokens, FLOATING, "[R, H]")
+    k = 1 if probs is None else check_matrix("probs", probs, FLOATING, "[T, k]")[1]
+    check_int("the second axis of probs", k, 1, MAX_WEIGHTED_K)
+    return moe_token_unpermute_with_ep(permuted_tokens, sorted_indices, probs, k, (0, rows))
+
+
+def npu_moe_init_routing(
+    x: Tensor, row_idx: Tensor, expert_idx: Tensor, active_num: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Sort the gate's [N, k] choices by expert.
+
+    Returns the first `min(N, active_num) * k` rows, the position of each `row_idx` value, and the sorted ids.
+    """
+    check_matrix("x", x, None, "[N, H]")
+    count, k = check_slots("expert_idx", expert_idx, x)
+    check_shape("row_idx", row_idx, INTEGER, (count, k), x)
+    active = min(count, check_int("active_num", active_num, 0, 2**63 - 1))
+    slot_to_row, row_to_slot = sort_slots(NO_OPTIONS, expert_idx)
+    # Sorting inverts `row_idx`, and gives a permutation even where that is none, so every row is written.
+    positions = slot_to_row.view(-1).index_select(0, sort_slots(NO_OPTIONS, row_idx)[1])
+    rows = scatter_rows(Window(0, active * k), x, positions.view(k, count).T, None, None)
+    return rows, positions, expert_idx.int().flatten().index_select(0, row_to_slot)
+
+
+@shortcut
+def npu_moe_compute_expert_tokens(sorted_expert_for_source_row: Tensor, num_expert: int) -> Tensor:
+    """int32 [E]: entry e is the number of ids in 0..e."""
+    experts = check_int("num_expert", num_expert, 1, MAX_EXPERTS)
+    return count_ids("sorted_expert_for_source_row", sorted_expert_for_source_row, experts, running=True)
+
+
+@shortcut
+def npu_moe_finalize_routing(
+    expanded_permuted_rows: Tensor,
+    skip1: Tensor | None,
+    skip2: Tensor | None,
+    bias: Tensor | None,
+    scales: Tensor | None,
+    expanded_src_to_dst_row: Tensor,
+    export_for_source_row: Tensor | None,
+    drop_pad_mode: int = 0,
+) -> Tensor:
+    """out[n] = skip1[n] + skip2[n] + the sum over j of scales[n, j] * (rows[i] + bias[expert[n, j]]), in one pass.
+
+    i is entry j*N + n of `expanded_src_to_dst_row` in modes 0 and 1, and n*k + j in modes 2 and 3. Modes 1 and 3 take
+    rows [E, C, H]. An i of -1 reads zeros, and an expert outside 0..E-1 adds no bias. Without `scales`, k is 1.
+    """
+    rows, index, ids = expanded_permuted_rows, expanded_src_to_dst_row, export_for_source_row
+    shape = check_tensor("expanded_permuted_rows", rows, FLOATING)
+    mode = check_int("drop_pad_mode", drop_pad_mode, 0, 3)
+    if len(shape) != 2 + mode % 2:
+        axes = "[E, C, H]" if mode % 2 else "[R, H]"
+        raise invalid("expanded_permuted_rows", f"of shape {axes} in drop_pad_mode {mode}", list(shape))
+    rows, hidden = rows.flatten(0, -2), shape[-1]
+    check_count("the number of rows", rows.shape[0])
+    check_tensor("expanded_src_to_dst_row", index, INTEGER, rows)
+    count, k = (index.numel(), 1) if scales is None else check_matrix("scales", scales, FLOATING, "[N, k]", rows)
+    check_shape("expanded_src_to_dst_row", index, None, (count * k,), rows)
+    check_count("the number of tokens times k", count * k)
+    for name, skip in ("skip1", skip1), ("skip2", skip2):
+        if skip is not None:
+            check_shape(name, skip, dtype_of(rows), (count, hidden), rows)
+    if bias is not None:
+        experts, _ = check_matrix("bias", bias, dtype_of(rows), "[E, H]", rows)
+        check_shape("bias", bias, None, (experts, hidden), rows)
+    if bias is not None or ids is not None:
+        check_shape("export_for_source_row", ids, INTEGER, (count, k), rows)
+    index = index.view(k, count).T if mode < 2 else index.view(count, k)
+    window = Window(0, rows.shape[0])
+    return sum_rows_with_addends(window, rows, index, scales, skip1, skip2, bias, None if bias is None else ids)

@@ -1,0 +1,1 @@
+"""The matrix products: the modules here prepare launches of those in `kernels`."""

@@ -1,0 +1,1 @@
+"""The grouped GEMM: its loop nest, its two kinds of tile and its epilogues."""

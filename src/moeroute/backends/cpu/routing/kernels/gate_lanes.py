@@ -1,0 +1,245 @@
+"""The gate for up to 16 choices: each lane holds one token, so ranking needs no shuffle and no branch.
+
+Sixteen experts at a time are transposed into columns of keys and merged into the best so far by a sorting network.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from moeroute.backends.cpu.jit.floats import (
+    KINDS,
+    load_floats,
+    split_pairs,
+    split_words,
+)
+from moeroute.backends.cpu.jit.memory import load, prefetch, read, stack, store, write
+from moeroute.backends.cpu.jit.target import NATIVE_LANES as LANES
+from moeroute.backends.cpu.jit.tracing import inlined, traced
+from moeroute.backends.cpu.jit.transposition import load_columns
+from moeroute.backends.cpu.jit.values import (
+    F32,
+    F64,
+    I16,
+    I32,
+    I64,
+    Value,
+    full,
+    where,
+)
+from moeroute.backends.cpu.limits import LANE_GATE_GROUPED_EXPERTS, LANE_GATE_GROUPS, LINE, TOKENS_PER_TASK
+from moeroute.backends.cpu.routing.kernels.functions import row_mass, row_peak, score
+from moeroute.backends.cpu.routing.kernels.lane_outputs import (
+    flags,
+    keep_where,
+    replace_where,
+    row_numbers,
+    store_ints,
+    store_weights,
+)
+from moeroute.backends.cpu.routing.kernels.normalization import best_two, divisor, group_order, rating, weight
+from moeroute.backends.cpu.routing.kernels.ranking import (
+    EXCLUDED,
+    key_of,
+    merge_columns,
+    order_bits,
+    order_of,
+    split_key,
+    value_of,
+)
+
+TILE = 16
+COLUMN = 4 * LANES  # Bytes in a vector of orders.
+
+
+@traced
+def _tally_wins(wins: Value, mine: Value, other: Value, comes_first: Value) -> Value:
+    return wins + (other > mine - comes_first.to(I32)).to(I32)
+
+
+@traced
+def _exclude_unless_kept(address: Value, beaten_by: Value, kept_groups: Value) -> None:
+    store(address, where(beaten_by < kept_groups, load(I32, LANES, address), EXCLUDED))
+
+
+def build(dtype: str, width: int, scoring: str, biased: bool, grouped: bool) -> Callable[..., None]:
+    """`width` is k rounded up to a power of two."""
+    kind = KINDS[dtype]
+    size = kind.size
+    key_kind = I64 if biased or kind is F32 else I32
+    softmax = scoring == "softmax"
+    rated_softmax = softmax and (biased or grouped)
+
+    @traced
+    def tile_orders(address: Value, stride: Value, bias: Value, count: Value, peak: Value, mass: Value) -> list[Value]:
+        words = load_columns(LANES, address, stride, TILE * size // 4)
+        if not biased:
+            if kind is F32:
+                return [order_bits(F32, word) for word in words]
+            pairs = (order_bits(kind, word.view(I16)).view(I32) for word in words)
+            return [half.view(I32) for pair in pairs for half in split_pairs(pair)]
+        logits = [logit for word in words for logit in split_words(kind, word)]
+        biases = stack(4, TILE)
+        store(biases, load_floats(F32, TILE, bias, count))
+        return [order_of(F32, rating(scoring, x, peak, mass) + read(F32, biases, i)) for i, x in enumerate(logits)]
+
+    @traced
+    def prefetch_tile(address: Value) -> None:
+        for offset in range(0, LANES * TILE * size, LINE):
+            prefetch(address + offset)
+
+    @inlined
+    def orders_at(
+        rows: int, stride: int, tokens: int, expert: int, experts: int, end: int, bias: int, stats: Any
+    ) -> Any:
+        """The orders of a tile. What lies past a row's end is read too, and ignored, unless it is past the tensor's."""
+        address, step, count = rows + expert * size, stride, min(TILE, experts - expert)
+        prefetch_tile(rows + LANES * (2 * stride + expert * size))
+        if address + (LANES - 1) * stride + TILE * size > end:
+            staged = stack(LANES, TILE, size)
+            for token in range(tokens):
+                store(staged + token * TILE * size, load(kind, TILE, address + token * stride, count))
+            address, step = staged, TILE * size
+        return tile_orders(address, step, bias + 4 * expert, count, stats[0], stats[1])
+
+    @traced
+    def spill(address: Value, orders: Sequence[Value]) -> None:
+        for position, order in enumerate(orders):
+            store(address + position * COLUMN, order)
+
+    @traced
+    def reload(address: Value) -> list[Value]:
+        return [load(I32, LANES, address + position * COLUMN) for position in range(TILE)]
+
+    @inlined
+    def drop_groups(orders: int, group_size: int, groups: int, kept_groups: int, top: int, stats: Any) -> None:
+        ratings = stack(LANE_GATE_GROUPS, COLUMN)
+        for group in range(groups):
+            first = second = full(I32, LANES, EXCLUDED)
+            for expert in range(group * group_size, (group + 1) * group_size):
+                first, second = best_two(first, second, load(I32, LANES, orders + expert * COLUMN))
+            store(ratings + group * COLUMN, group_order(scoring, kind, biased, first, second, top, stats[0], stats[1]))
+        for group in range(groups):
+            mine, beaten_by = load(I32, LANES, ratings + group * COLUMN), full(I32, LANES, 0)
+            for other in range(groups):
+                beaten_by = _tally_wins(beaten_by, mine, load(I32, LANES, ratings + other * COLUMN), other < group)
+            for expert in range(group * group_size, (group + 1) * group_size):
+                _exclude_unless_kept(orders + expert * COLUMN, beaten_by, kept_groups)
+
+    @traced
+    def no_keys() -> list[Value]:
+        return [key_of(key_kind, full(I32, LANES, EXCLUDED), 0)] * width
+
+    @traced
+    def exclude_from(orders: Sequence[Value], count: Value) -> list[Value]:
+        return [where(count > position, order, EXCLUDED) for position, order in enumerate(orders)]
+
+    @traced
+    def merge(best: Sequence[Value], orders: Sequence[Value]) -> list[Value]:
+        # Ageing the few keys that are kept lets the many new ones take constant tags.
+        keys = [key_of(key_kind, order, TILE - 1 - position) for position, order in enumerate(orders)]
+        return merge_columns([key + TILE for key in best], keys)
+
+    @traced
+    def unpack(best: Sequence[Value], experts: Value) -> tuple[list[Value], list[Value]]:
+        orders, tags = zip(*map(split_key, best), strict=True)
+        return [value_of(kind, order) for order in orders], [((experts - 1) | (TILE - 1)) - tag for tag in tags]
+
+    @traced
+    def reload_logits(address: Value) -> list[Value]:
+        return [load_floats(kind, LANES, address + choice * LANES * size) for choice in range(width)]
+
+    @inlined
+    def gather_logits(rows: int, stride: int, tokens: int, chosen: Any, k: int) -> Any:
+        ids, logits = stack(16, COLUMN), stack(16, COLUMN)
+        spill(ids, chosen)
+        for choice in range(k):
+            for token in range(tokens):
+                position = choice * LANES + token
+                write(kind, logits, position, read(kind, rows + token * stride, read(I32, ids, position)))
+        return reload_logits(logits)
+
+    @traced
+    def weigh(logits: Sequence[Value], k: Value, renormalize: Value, scale: Value, stats: Any) -> list[Value]:
+        peak, mass = stats
+        scores = [score(scoring, logit, peak) for logit in logits]
+        counted = [s if 2 * choice <= width - 1 else where(k > choice, s, 0.0) for choice, s in enumerate(scores)]
+        sums = [s.to(F64) for s in counted]
+        while half := len(sums) // 2:  # In the order that the other gate kernel adds its lanes in.
+            sums = [x + y for x, y in zip(sums[:half], sums[half:], strict=True)]
+        by = divisor(renormalize, sums[0], mass).to(F32)
+        return [weight(s, by, scale) for s in scores]
+
+    def gate(
+        begin: int,
+        end: int,
+        logits: int,
+        stride: int,
+        count: int,
+        bias: int,
+        mask: int,
+        finished: int,
+        weights: int,
+        ids: int,
+        row_idx: int,
+        experts: int,
+        k: int,
+        renormalize: int,
+        scale: int,
+        groups: int,
+        kept_groups: int,
+        group_top: int,
+        weights_code: int,
+    ) -> None:
+        stride *= size
+        logits_end = logits + (count - 1) * stride + experts * size
+        peaks, masses = stack(4, LANES), stack(8, LANES)
+        store(peaks, full(F32, LANES, 0))
+        store(masses, full(F64, LANES, 1))
+        for first in range(begin * TOKENS_PER_TASK, min(end * TOKENS_PER_TASK, count), LANES):
+            rows, tokens = logits + first * stride, min(LANES, count - first)
+            if rated_softmax:
+                for token in range(tokens):
+                    peak = row_peak(kind, size, rows + token * stride, experts)
+                    write(F32, peaks, token, peak)
+                    write(F64, masses, token, row_mass(kind, size, rows + token * stride, experts, peak, 4))
+            stats = load(F32, LANES, peaks), load(F64, LANES, masses)
+
+            if grouped:
+                spilled = stack(LANE_GATE_GROUPED_EXPERTS, COLUMN)
+                for expert in range(0, experts, TILE):
+                    tile = orders_at(rows, stride, tokens, expert, experts, logits_end, bias, stats)
+                    spill(spilled + expert * COLUMN, tile)
+                drop_groups(spilled, experts // groups, groups, kept_groups, group_top, stats)
+            best = no_keys()
+            for expert in range(0, experts, TILE):
+                if grouped:
+                    orders = reload(spilled + expert * COLUMN)
+                else:
+                    orders = orders_at(rows, stride, tokens, expert, experts, logits_end, bias, stats)
+                if expert + TILE > experts:
+                    orders = exclude_from(orders, experts - expert)
+                best = merge(best, orders)
+            chosen_logits, chosen = unpack(best, experts)
+            if biased:
+                chosen_logits = gather_logits(rows, stride, tokens, chosen, k)
+
+            if softmax and not rated_softmax:
+                store(peaks, chosen_logits[0])
+                if not renormalize:  # Otherwise the mass cancels, since the peak is among the chosen.
+                    for token in range(tokens):
+                        peak = read(F32, peaks, token)
+                        write(F64, masses, token, row_mass(kind, size, rows + token * stride, experts, peak, 4))
+                stats = chosen_logits[0], load(F64, LANES, masses)
+            result = weigh(chosen_logits, k, renormalize, scale, stats)
+
+            if mask:
+                real = flags(mask, first, tokens)
+                result, chosen = keep_where(real, result, 0), keep_where(real, chosen, -1)
+            if finished:
+                chosen = replace_where(flags(finished, first, tokens), chosen, experts)
+            store_weights(weights, weights_code, first, result, k, tokens)
+            store_ints(ids, first, chosen, k, tokens)
+            if row_idx:
+                store_ints(row_idx, first, row_numbers(width, first, count), k, tokens)
+
+    return gate

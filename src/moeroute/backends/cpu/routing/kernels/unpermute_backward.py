@@ -1,0 +1,143 @@
+"""Both gradients of unpermute in one pass. Going by token reads each incoming gradient from memory once."""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from moeroute.backends.cpu.jit.floats import KINDS, join_line, load_line, read_float, write_float
+from moeroute.backends.cpu.jit.memory import fence, prefetch, read, read_index, store, stream
+from moeroute.backends.cpu.jit.tracing import inlined, traced
+from moeroute.backends.cpu.jit.values import F32, F64, I32, Value, branch, fma, full, pairwise, where
+from moeroute.backends.cpu.limits import LINE, PREFETCH_BYTES
+from moeroute.backends.cpu.routing.kernels.functions import total
+from moeroute.backends.cpu.routing.kernels.rows import zero_unused_rows
+
+
+def build(dtype: str) -> Callable[..., None]:
+    kind = KINDS[dtype]
+    size = kind.size
+    per_line = 4 // size
+    lines = 4 // per_line  # Four sums hide the latency of a multiply-add.
+    block = lines * LINE
+
+    @traced
+    def zeros(count: int) -> list[Value]:
+        return [full(F32, 16, 0)] * count
+
+    @traced
+    def step(
+        lines: int, dots: Sequence[Value], slot: Sequence[Value], offset: Value, streaming: Any, count: Any = None
+    ) -> list[Value]:
+        """Add `lines` of grad * row to `dots`, and write weight * grad unless its address is 0."""
+        grad, row, grad_row, weight = slot
+        starts = [offset + line * LINE for line in range(lines)]
+        grads = [load_line(kind, grad + start, count) for start in starts]
+
+        def write_all(put: Callable[..., None], *count: Any) -> None:
+            for start, line in zip(starts, grads, strict=True):
+                put(grad_row + start, join_line(kind, [x * weight for x in line]), *count)
+
+        factors = [x for start in starts for x in load_line(kind, row + start, count)]
+        added = [fma(*terms) for terms in zip(itertools.chain(*grads), factors, dots, strict=False)]
+        branch(grad_row != 0, lambda: branch(streaming, lambda: write_all(stream), lambda: write_all(store, count)))
+        return [*added, *dots[len(added) :]]
+
+    @traced
+    def prefetch_block(row: Value, next_row: Value, lead: Value, row_size: Value) -> None:
+        address = where(lead < row_size, row, next_row - row_size) + lead
+        for line in range(0, block, LINE):
+            prefetch(address + line)
+
+    @traced
+    def dot_total(dots: Sequence[Value]) -> Value:
+        return total(pairwise(operator.add, dots).to(F64))
+
+    @traced
+    def add_line(sums: Sequence[Value], address: Value, weight: Value, count: Value) -> list[Value]:
+        return [fma(x, weight, partial) for x, partial in zip(load_line(kind, address, count), sums, strict=True)]
+
+    @traced
+    def store_line(address: Value, sums: Sequence[Value], count: Value) -> None:
+        store(address, join_line(kind, sums), count)
+
+    @inlined
+    def sum_chain(
+        out: int, row_size: int, head: int, next_slot: int, k: int, grads: int, stride: int, weights: int, code: int
+    ) -> None:
+        """The gradient of a row that several slots name."""
+        for offset in range(0, row_size, LINE):
+            sums, count, slot = zeros(per_line), min(LINE, row_size - offset) // size, head
+            while slot >= 0:
+                weight = read_float(code, weights, slot) if weights else full(F32, 0, 1)
+                sums = add_line(sums, grads + slot // k * stride + offset, weight, count)
+                slot = read(I32, next_slot, slot)
+            store_line(out + offset, sums, count)
+
+    def unpermute_backward(
+        begin: int,
+        end: int,
+        parts: int,
+        grad_out: int,
+        grad_stride: int,
+        rows: int,
+        stride: int,
+        hidden: int,
+        index: int,
+        itemsize: int,
+        slots: int,
+        k: int,
+        start: int,
+        stop: int,
+        weights: int,
+        weights_code: int,
+        row_to_slot: int,
+        next_slot: int,
+        grad_rows: int,
+        row_count: int,
+        grad_weights: int,
+        grad_weights_code: int,
+        streaming: int,
+    ) -> None:
+        row_size, grad_stride, stride = hidden * size, grad_stride * size, stride * size
+        first, last = begin * slots // parts, end * slots // parts
+        later, distance = first, min(row_size, PREFETCH_BYTES // 2)
+        for slot in range(first, last):
+            position, dot = read_index(index, itemsize, slot), 0.0
+            if start <= position < stop:
+                grad = grad_out + slot // k * grad_stride
+                later = max(later, slot + 1)
+                while later < last and not start <= read_index(index, itemsize, later) < stop:
+                    later += 1
+                following = read_index(index, itemsize, min(later, slots - 1)) - start
+                # Where the weights need no gradient, the dot product is of what is in the cache anyway, and unused.
+                row, next_row = grad, grad + grad_stride
+                if rows:
+                    row, next_row = rows + (position - start) * stride, rows + following * stride
+                grad_row = 0
+                if grad_rows and read(I32, row_to_slot, position - start) == slot:
+                    grad_row = grad_rows + (position - start) * row_size
+                    if next_slot and read(I32, next_slot, slot) >= 0:
+                        sum_chain(grad_row, row_size, slot, next_slot, k, grad_out, grad_stride, weights, weights_code)
+                        grad_row = 0
+                weight = read_float(weights_code, weights, slot) if weights else full(F32, 0, 1)
+                aligned = streaming != 0 and grad_row & (LINE - 1) == 0
+                dots, operands = zeros(4), (grad, row, grad_row, weight)
+                for offset in range(0, row_size, block):
+                    prefetch_block(row, next_row, offset + distance, row_size)
+                    if grad_row and not aligned:
+                        prefetch_block(grad_row, grad_rows + following * row_size, offset + distance, row_size)
+                    if offset + block <= row_size:
+                        dots = step(lines, dots, operands, offset, aligned)
+                for offset in range(row_size & -block, row_size, LINE):
+                    dots = step(1, dots, operands, offset, False, min(LINE, row_size - offset) // size)
+                dot = dot_total(dots)
+            if grad_weights:
+                write_float(grad_weights_code, grad_weights, slot, dot)
+        if grad_rows:
+            for part in range(begin, end):
+                zero_unused_rows(part, parts, grad_rows, row_size, row_to_slot, row_count)
+        if streaming:
+            fence()
+
+    return unpermute_backward

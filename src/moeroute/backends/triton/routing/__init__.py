@@ -1,0 +1,1 @@
+"""Gate, plan, permute, unpermute and the losses."""

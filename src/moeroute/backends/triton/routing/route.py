@@ -1,0 +1,112 @@
+"""Gate and plan, in one launch of one program when there are few tokens."""
+
+import functools
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moeroute.backends.protocol import GateSpec, RouteSpec
+from moeroute.backends.triton.indexing import locate
+from moeroute.backends.triton.launch import WARP, Variant, await_inputs
+from moeroute.backends.triton.routing.gate import (
+    gate,
+    gate_inputs,
+    gate_multiples,
+    gate_tile,
+    gate_tokens,
+    padded_width,
+)
+from moeroute.backends.triton.routing.plan import (
+    MAX_BINS,
+    bins_for,
+    clear_rows,
+    lay_out,
+    make_plan,
+    plan_scalars,
+    store_rows,
+)
+
+FEW_TOKENS = 8  # A warp each.
+_MAX_ROWS = 2**13  # More, from a huge `align`, would take one program too long to clear.
+
+
+@triton.jit
+def _count_earlier_repeats(ids: tl.tensor, slot: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    mine = tl.load(ids + slot, slot < slots, other=-1)
+    repeats, first = tl.zeros(slot.shape, tl.int32), 0
+    while first < slots:
+        other = first + tl.arange(0, min(slot.shape[0], 32))[:, None]
+        theirs = tl.load(ids + other, other < slots, other=-1)
+        repeats += tl.sum(((theirs == mine[None, :]) & (other < slot[None, :])).to(tl.int32), 0)
+        first += other.shape[0]
+    return repeats
+
+
+@triton.jit
+def _route(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    mask: tl.tensor,
+    replay: tl.tensor,
+    weights: tl.tensor,
+    ids: tl.tensor,
+    slot_to_row: tl.tensor,
+    row_to_slot: tl.tensor,
+    counts: tl.tensor,
+    offsets: tl.tensor,
+    count: tl.int32,
+    stride: tl.int64,
+    scale: tl.float32,
+    rows: tl.int32,
+    first_expert: tl.int32,
+    experts: tl.int32,
+    capacity: tl.int32,
+    align: tl.int32,
+    G: tl.constexpr,
+    BINS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    gate_tokens(logits, bias, mask, replay, None, weights, ids, None, count, stride, scale, G)
+    clear_rows(row_to_slot, rows, 256)
+    tl.debug_barrier()
+    slot, slots, column = tl.arange(0, G.tokens * G.slots), count * G.k, tl.arange(0, BINS)
+    expert, local = locate(ids + slot, slot < slots, first_expert, experts)
+    expert = tl.where(local, expert, 0)
+    kept, starts, ends = lay_out(tl.histogram(expert, BINS, mask=local), capacity, align)
+    tl.store(counts + column, kept, column < experts)
+    tl.store(offsets + column, ends, column < experts)
+    place = _count_earlier_repeats(ids, slot, slots)
+    store_rows(slot_to_row, row_to_slot, slot, slots, tl.gather(starts, expert, 0) + place, local & (place < capacity))
+
+
+@functools.lru_cache(maxsize=1024)
+def _variant(spec: GateSpec, experts: int, vector: int) -> Variant | None:
+    width = padded_width(spec, experts)
+    if width is None or width > MAX_BINS:
+        return None
+    warps = max(FEW_TOKENS * min(width, WARP) // WARP, 1)
+    tile = gate_tile(spec, experts, vector, warps, max(width // WARP, 1))
+    return Variant(_route, warps, gate_multiples(vector), G=tile, BINS=bins_for(experts))
+
+
+def route(
+    spec: RouteSpec,
+    logits: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    replay: Tensor | None,
+    weights: Tensor,
+    ids: Tensor,
+    *plan: Tensor,
+) -> None:
+    count, experts = logits.shape
+    if 0 < count <= FEW_TOKENS and (rows := plan[1].shape[0]) <= _MAX_ROWS:
+        inputs, stride, vector = gate_inputs(spec.gate, logits, bias, mask, replay)
+        if variant := _variant(spec.gate, experts, vector):
+            tensors = (*inputs, weights, ids, *plan)
+            variant.launch(1, tensors, count, stride, spec.gate.scale, rows, *plan_scalars(spec.plan))
+            return
+    gate(spec.gate, logits, bias, mask, replay, weights, ids)
+    make_plan(spec.plan, ids, *plan)

@@ -1,0 +1,234 @@
+"""A Mixture-of-Experts layer."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from moeroute.backends.protocol import ACTIVATIONS
+from moeroute.ops.experts import apply_experts
+from moeroute.ops.gate import Groups, gate, gate_spec
+from moeroute.ops.plan import make_plan
+from moeroute.ops.projection import router_logits
+from moeroute.runtime.checks import (
+    BOOL,
+    FLOATING,
+    INTEGER,
+    check_choice,
+    check_flag,
+    check_int,
+    check_number,
+    check_shape,
+    check_tensor,
+)
+from moeroute.runtime.errors import invalid
+
+if TYPE_CHECKING:
+    from moeroute.nn.share import Share
+
+EXPERT_PARAMETERS = ("gate_up_proj", "down_proj")
+
+
+class Routing(NamedTuple):
+    """What the router chose, before any capacity."""
+
+    logits: Tensor
+    weights: Tensor
+    expert_ids: Tensor
+
+
+class MoE(nn.Module):
+    """A router and `num_experts` gated feed-forward experts, of which each token takes `k`.
+
+    The state is `router_weight` [E, H], `gate_up_proj` [E, 2I, H] with the gate half first, `down_proj` [E, H, I] and,
+    if asked for, `selection_bias` [E].
+
+    Args:
+        renormalize, scoring, scale, groups: as for `gate`.
+        selection_bias: keep a float32 buffer that is added to the scores for the choice alone.
+        capacity_factor: an expert takes at most ceil(capacity_factor * T*k / E) slots, the earliest ones.
+        activation: "silu", "gelu", "gelu_tanh" or "relu".
+    """
+
+    selection_bias: Tensor | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        k: int,
+        *,
+        renormalize: bool,
+        scoring: str = "softmax",
+        scale: float = 1.0,
+        groups: Groups | None = None,
+        selection_bias: bool = False,
+        capacity_factor: float | None = None,
+        activation: str = "silu",
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        dtype = torch.get_default_dtype() if dtype is None else dtype
+        spec = gate_spec(num_experts, k, scoring, renormalize, scale, groups, dtype)
+        check_choice("activation", activation, ACTIVATIONS)
+        biased = check_flag("selection_bias", selection_bias)
+        self.hidden_size = hidden = check_int("hidden_size", hidden_size, 1)
+        self.intermediate_size = width = check_int("intermediate_size", intermediate_size, 1)
+        self.num_experts = experts = int(num_experts)
+        self.k, self.scoring, self.renormalize, self.scale = spec.k, spec.scoring, spec.renormalize, spec.scale
+        self.groups = None if groups is None else Groups._make(map(int, groups))
+        self.capacity_factor = capacity_factor
+        self.activation = activation
+        self.share: Share | None = None
+        """This rank's part of the experts, once `shard_experts` has been called."""
+
+        self.router_weight = nn.Parameter(torch.empty(experts, hidden, device=device, dtype=dtype))
+        self.gate_up_proj = nn.Parameter(torch.empty(experts, 2 * width, hidden, device=device, dtype=dtype))
+        self.down_proj = nn.Parameter(torch.empty(experts, hidden, width, device=device, dtype=dtype))
+        bias = torch.empty(experts, device=device, dtype=torch.float32) if biased else None
+        self.register_buffer("selection_bias", bias)
+        self.reset_parameters()
+
+    @property
+    def capacity_factor(self) -> float | None:
+        return self._capacity_factor
+
+    @capacity_factor.setter
+    def capacity_factor(self, factor: float | None) -> None:
+        ratio = None
+        if factor is not None:
+            factor = check_number("capacity_factor", factor)
+            if factor <= 0:
+                raise invalid("capacity_factor", "positive or None", factor)
+            # As a ratio of integers, because in floating point ceil(1.1 * 50) is 56.
+            ratio = Fraction(min(max(factor, 2**-24), self.num_experts)).limit_denominator(2**24).as_integer_ratio()
+        self._capacity_factor, self._capacity_ratio = factor, ratio
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw every matrix as `nn.Linear` does, and zero the selection bias."""
+        _draw(self.router_weight)
+        if self.selection_bias is not None:
+            self.selection_bias.zero_()
+        for weight in (self.gate_up_proj, self.down_proj):
+            if self.share is None:
+                _draw(weight)
+            elif not weight.is_meta:
+                _draw(self.share.local(weight), self.share.generator(weight.device))
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None, return_routing: bool = False
+    ) -> Tensor | tuple[Tensor, Routing]:
+        """Map `x` [..., H] to [..., H].
+
+        Args:
+            mask: bool [...], true for a real token. Other tokens give zeros and reach no gradient, whatever they hold.
+            expert_ids: [..., k], a recorded choice to replay.
+            return_routing: return `(output, routing)`; `routing` has logits [..., E], and weights and ids [..., k].
+        """
+        router_weight = self.router_weight
+        leading = self._check_input(x, router_weight)
+        tokens = x if len(leading) == 1 else x.reshape(-1, self.hidden_size)
+        if mask is not None:
+            check_shape("mask", mask, BOOL, leading, x)
+            mask = mask.reshape(-1)
+            tokens = tokens.where(mask.unsqueeze(1), 0)  # Or 0 * NaN would reach the router's gradient.
+        if expert_ids is not None:
+            check_shape("expert_ids", expert_ids, INTEGER, (*leading, self.k), x)
+            expert_ids = expert_ids.reshape(-1, self.k)
+
+        logits = router_logits(tokens, router_weight)
+        weights, chosen = gate(
+            logits,
+            self.k,
+            scoring=self.scoring,
+            renormalize=self.renormalize,
+            scale=self.scale,
+            bias=self.selection_bias,
+            groups=self.groups,
+            mask=mask,
+            expert_ids=expert_ids,
+        )
+        arguments = (tokens, self._within_capacity(chosen), weights, self.gate_up_proj, self.down_proj)
+        if self.share is None:
+            output = apply_experts(*arguments, activation=self.activation)
+        else:
+            output = self.share.apply_experts(*arguments, activation=self.activation)
+
+        if len(leading) != 1:
+            output = output.view(x.shape)
+        if return_routing:
+            return output, Routing(*[part.view(*leading, part.shape[1]) for part in (logits, weights, chosen)])
+        return output
+
+    def _check_input(self, x: Tensor, weight: Tensor) -> torch.Size:
+        shape = check_tensor("x", x, FLOATING, weight)
+        if not shape or shape[-1] != self.hidden_size:
+            raise invalid("x", f"of shape [..., {self.hidden_size}]", list(shape))
+        check_shape("router_weight", weight, FLOATING, (self.num_experts, self.hidden_size), x)
+        dtype = self.down_proj.dtype
+        if x.dtype != dtype and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
+            raise invalid("x", f"{dtype} like the experts", x.dtype)
+        return shape[:-1]
+
+    def _within_capacity(self, expert_ids: Tensor) -> Tensor:
+        if self._capacity_ratio is None:
+            return expert_ids
+        numerator, denominator = self._capacity_ratio
+        divisor = denominator * self.num_experts
+        capacity = (numerator * expert_ids.shape[0] * self.k + divisor - 1) // divisor
+        return expert_ids.where(make_plan(expert_ids, self.num_experts, capacity=capacity).slot_to_row >= 0, -1)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Let the selection bias follow moves but not casts: its updates are below bfloat16's resolution."""
+        before = self.selection_bias
+        super()._apply(fn, recurse)
+        after = self.selection_bias
+        if before is not None and after is not None and after.dtype != torch.float32:
+            self.selection_bias = before.to(after.device, torch.float32)
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # `state_dict` is load_state_dict's own copy.
+        if isinstance(bias := state_dict.get(prefix + "selection_bias"), Tensor):
+            state_dict[prefix + "selection_bias"] = bias.float()  # `assign=True` would keep the stored type.
+        for name in EXPERT_PARAMETERS:
+            if isinstance(stored := state_dict.get(prefix + name), Tensor):
+                state_dict[prefix + name] = self._own_experts(prefix + name, stored, getattr(self, name))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _own_experts(self, key: str, stored: Any, parameter: Tensor) -> Tensor:
+        """What this layer keeps of `stored`. A DTensor has the whole's shape, whichever experts it holds."""
+        if stored.shape != parameter.shape or (self.share is None and _is_distributed(parameter)):
+            return stored  # PyTorch reports a wrong shape, and loads what it has sharded itself.
+        if not _is_distributed(stored):
+            return stored if self.share is None else self.share.take(stored)
+        from moeroute.nn.share import local_experts
+
+        if self.share is None:
+            return local_experts(key, stored, range(self.num_experts))
+        return self.share.wrap(local_experts(key, stored, self.share.experts), stored.shape)
+
+    def options(self) -> dict[str, Any]:
+        """The arguments that build a layer like this one, apart from `device` and `dtype`."""
+        names = ("hidden_size", "intermediate_size", "num_experts", "k", "renormalize", "scoring", "scale", "groups")
+        options = {name: getattr(self, name) for name in (*names, "capacity_factor", "activation")}
+        return options | {"selection_bias": self.selection_bias is not None}
+
+    def extra_repr(self) -> str:
+        shown = self.options() | ({} if self.share is None else {"share": self.share})
+        return ", ".join(f"{name}={value!r}" for name, value in shown.items() if value is not None)
+
+
+def _is_distributed(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # DTensor takes most of a second to import.
+
+
+def _draw(weight: Tensor, generator: torch.Generator | None = None) -> None:
+    bound = 1 / math.sqrt(weight.shape[-1])
+    weight.uniform_(-bound, bound, generator=generator)

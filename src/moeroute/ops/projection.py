@@ -1,0 +1,80 @@
+"""Linear maps: one per expert over rows sorted by expert, and the router's."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moeroute.backends.protocol import Backend
+from moeroute.ops.dispatch import NO_OPTIONS, Derivative, NoOptions, operator
+from moeroute.runtime.shortcut import shortcut
+
+
+class Projection(NamedTuple):
+    """One linear map per expert: `weight` [E, out, in] with any strides, and `bias` [E, out]."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+def project(rows: Tensor, projection: Projection, offsets: Tensor) -> Tensor:
+    """Each run of `rows` through its expert's map. Rows past the last run give 0."""
+    return _grouped_linear(NO_OPTIONS, rows, *projection, offsets)
+
+
+@shortcut
+def router_logits(tokens: Tensor, weight: Tensor) -> Tensor:
+    """`tokens` [T, H] times `weight` [E, H] in float32, under autocast too; in float64 if either is."""
+    return _router_logits(NO_OPTIONS, tokens, weight)
+
+
+def _save_factors(ctx: Any, spec: NoOptions, tensors: Sequence[Tensor], _: Tensor) -> None:
+    rows, matrices, _, offsets = tensors
+    for_rows, for_matrices = ctx.needs_input_grad[:2]
+    ctx.is_transposed = matrices.stride(2) != 1
+    ctx.save_for_backward(rows if for_matrices else None, matrices if for_rows else None, offsets)
+
+
+def _grouped_linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    rows, matrices, offsets = ctx.saved_tensors
+    grad_rows = grad_matrices = grad_bias = None
+    if matrices is not None:
+        grad_rows = project(grad, Projection(matrices.mT), offsets)
+    if rows is not None and ctx.is_transposed:  # In the parameter's own layout, or autograd would copy it.
+        grad_matrices = _grouped_outer(NO_OPTIONS, rows, grad, offsets).mT
+    elif rows is not None:
+        grad_matrices = _grouped_outer(NO_OPTIONS, grad, rows, offsets)
+    if ctx.needs_input_grad[2]:
+        grad_bias = _grouped_outer(NO_OPTIONS, grad.new_ones(grad.shape[0], 1), grad, offsets).squeeze(1)
+    return grad_rows, grad_matrices, grad_bias
+
+
+@operator("grouped_linear", Derivative(_save_factors, _grouped_linear_backward))
+def _grouped_linear(
+    backend: Backend, spec: NoOptions, rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets: Tensor
+) -> Tensor:
+    return backend.grouped_linear(rows, matrices, bias, offsets)
+
+
+@operator("grouped_outer")
+def _grouped_outer(backend: Backend, spec: NoOptions, left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+    return backend.grouped_outer(left, right, offsets)
+
+
+def _router_logits_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    tokens, weight = ctx.saved_tensors
+    for_tokens, for_weight = ctx.needs_input_grad[:2]
+    with torch.autocast(grad.device.type, enabled=False):
+        grad_tokens = (grad @ weight.to(grad.dtype)).to(tokens.dtype) if for_tokens else None
+        return grad_tokens, (grad.T @ tokens.to(grad.dtype)).to(weight.dtype) if for_weight else None
+
+
+@operator(
+    "router_logits", Derivative(lambda ctx, _, tensors, __: ctx.save_for_backward(*tensors), _router_logits_backward)
+)
+def _router_logits(backend: Backend, spec: NoOptions, tokens: Tensor, weight: Tensor) -> Tensor:
+    dtype = torch.float64 if torch.float64 in (tokens.dtype, weight.dtype) else torch.float32
+    out = backend.empty(tokens, (tokens.shape[0], weight.shape[0]), dtype)
+    backend.router_logits(tokens, weight, out)
+    return out

@@ -1,0 +1,1 @@
+"""What every layer stands on: errors, checks, metadata, memory and the cache of prepared calls."""

@@ -1,0 +1,123 @@
+"""What test_cpu_backend.py runs in processes of their own: `python cpu_scenarios.py NAME`."""
+
+import ctypes
+import mmap
+import multiprocessing
+import random
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from test_experts import assert_close_by_row, dense, problem
+
+import moeroute
+from moeroute.verify import accuracy
+from support import Inputs, assert_same_bits, guard_outputs, random_calls
+
+
+def route_and_check(seed=0):
+    inputs = Inputs("cpu", seed)
+    logits, tokens = inputs.normal(3000, 24), inputs.normal(3000, 40)
+    weights, ids, plan = moeroute.route(logits, 2)
+    rows = moeroute.permute(tokens, plan)
+    assert accuracy.judge_gate((weights, ids), logits, 2).passed
+    assert accuracy.judge_unpermute(moeroute.unpermute(rows, plan, weights), rows, plan.slot_to_row, weights).passed
+    return seed
+
+
+def plan():
+    assert moeroute.make_plan(torch.tensor([[0], [3], [3]]), 5).offsets.tolist() == [1, 1, 1, 3, 3]
+    print("compiled" if "numba" in sys.modules else "loaded")
+
+
+def threads():
+    barrier = threading.Barrier(8)
+
+    def work(seed):
+        barrier.wait()
+        return [route_and_check(seed) for _ in range(6)]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, range(8))) == [[seed] * 6 for seed in range(8)]
+
+
+def data_loader():
+    route_and_check()  # The parent's pool is running when it forks.
+    before = torch.get_num_threads()
+    loader = torch.utils.data.DataLoader(
+        range(6),
+        batch_size=None,
+        collate_fn=route_and_check,
+        num_workers=2,
+        multiprocessing_context="fork",
+        timeout=120,
+    )
+    assert list(loader) == list(range(6)) and torch.get_num_threads() == before
+
+
+def fork_during_compile():
+    compiling = threading.Thread(target=plan)
+    compiling.start()
+    while "numba" not in sys.modules:
+        time.sleep(0.001)
+    child = multiprocessing.get_context("fork").Process(target=compile_another_kernel, daemon=True)
+    child.start()
+    child.join(120)
+    compiling.join()
+    assert child.exitcode == 0
+
+
+def compile_another_kernel():
+    assert moeroute.moe_token_permute_with_ep(torch.ones(2, 1), torch.tensor([[1], [0]]), None)[1].tolist() == [1, 0]
+
+
+def at_page_end(tensor):
+    """A copy that ends where an unreadable page begins."""
+    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.data_ptr() + size), mmap.PAGESIZE, 0) == 0
+    return pages[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+GATES = [
+    (torch.float16, "softmax", "plain", 8),
+    (torch.float16, "softmax", "plain", 64),
+    (torch.bfloat16, "sigmoid", "bias_and_groups", 8),
+    (torch.float32, "softmax", "plain", 2),
+]
+
+
+def kernels():
+    """Every kernel against float64, with guards after its outputs and its inputs at the end of a page."""
+
+    class Draw(random_calls.Draw):
+        def laid_out(self, tensor):
+            return at_page_end(tensor) if tensor.numel() else tensor
+
+    for seed in range(25):
+        for call in random_calls.CALLS:
+            with guard_outputs("cpu"):
+                call(Draw(random.Random(seed), "cpu", 300, GATES))
+    for count, hidden, width in (1, 37, 21), (20, 37, 21), (90, 128, 75), (5, 96, 32):
+        tensors = [at_page_end(x) for x in problem(Inputs("cpu"), count, 2, 2, hidden, width, torch.bfloat16)]
+        if count == 5:
+            tensors[3:] = (at_page_end(x.mT).mT for x in tensors[3:])
+        assert_close_by_row(moeroute.apply_experts(*tensors), dense(*tensors), torch.bfloat16)
+    every_16_bit_value()
+
+
+def every_16_bit_value():
+    """Conversions are exact and round to nearest even, subnormals and overflow included."""
+    for dtype in torch.float16, torch.bfloat16:
+        rows = torch.arange(-(2**15), 2**15).short().view(dtype).view(1, -1)
+        for weight in 1.0, 1.5, 0.001, 3.0:
+            result = moeroute.moe_token_unpermute_with_ep(rows, torch.tensor([0]), torch.tensor([[weight]]), 1, (0, 1))
+            expected = (rows.float() * weight).to(dtype)
+            assert_same_bits(result.isnan(), expected.isnan())
+            assert (result == expected)[~expected.isnan()].all()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
