@@ -1,0 +1,114 @@
+"""Every private name of PyTorch that moeroute uses. Where one is missing, a slower public route takes its place."""
+
+import ctypes
+import functools
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import Parameter
+
+Sizes = Sequence[int | None]
+EmptyStrided = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+
+NAMES: list[str] = []
+"""What has been looked up, as `module:attribute`."""
+
+
+def find(name: str) -> Any:
+    """The private object, or None."""
+    NAMES.append(name)
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return None
+
+
+def _question(name: str) -> Callable[..., Any]:
+    """Each of these asks whether a call needs the dispatcher, so yes is the safe answer."""
+    return find(name) or (lambda *_: True)
+
+
+_has_dispatch_mode = _question("torch._C:_len_torch_dispatch_stack")
+_has_function_mode = _question("torch._C:_is_torch_function_mode_enabled")
+_is_profiling = _question("torch.autograd:_profiler_enabled")
+_is_zero_tensor = _question("torch._C:TensorBase._is_zerotensor")
+is_transforming = _question("torch._C:_are_functorch_transforms_active")
+_has_storage = find("torch._C:_has_storage") or (lambda _: False)
+_knows_dual_level = find("torch.autograd.forward_ad:_current_level") is not None
+_TensorGuards = find("torch._C._dynamo.guards:TensorGuards")
+_FunctionBase = find("torch._C:_FunctionBase")
+# What Inductor's generated code allocates with, at under half the cost of torch.empty_strided.
+_empty_strided_cpu = find("torch._C._dynamo.guards:_empty_strided_cpu")
+_empty_strided_cuda = find("torch._C._dynamo.guards:_empty_strided_cuda")
+current_cuda_device: Callable[[], int] = find("torch._C:_cuda_getDevice") or torch.cuda.current_device
+current_cuda_stream: Callable[[int], int] = find("torch._C:_cuda_getCurrentRawStream") or (
+    lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+
+
+def may_have_tangents() -> bool:
+    return not _knows_dual_level or forward_ad._current_level >= 0
+
+
+def has_listener() -> bool:
+    """Whether a tool that sets no dispatch key wants to see each operator."""
+    return _is_profiling() or _has_function_mode() or not _knows_dual_level or forward_ad._current_level >= 0
+
+
+def is_watched() -> bool:
+    """Whether anything would miss a call that went round the dispatcher."""
+    return bool(has_listener() or _has_dispatch_mode() or is_transforming() or torch.jit.is_tracing())
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor's values are simply what its memory holds."""
+    if type(tensor) is not Tensor and type(tensor) is not Parameter:
+        return False
+    return _has_storage(tensor) and not (_is_zero_tensor(tensor) or tensor.is_neg() or tensor.is_conj())
+
+
+def guard(tensors: Sequence[Tensor], sizes: Sequence[Sizes], strides: Sequence[Sizes]) -> Callable[..., bool]:
+    """A test that tensors are like these, and that the thread's dispatch keys are too. It holds no tensor.
+
+    Sizes and strides that are None may differ.
+    """
+    if _TensorGuards is not None:
+        dynamic = {"dynamic_dims_sizes": [*map(list, sizes)], "dynamic_dims_strides": [*map(list, strides)]}
+        return _TensorGuards(*tensors, **dynamic).check
+
+    def traits(x: Any, *known: Sizes) -> tuple[Any, ...] | None:
+        if not isinstance(x, Tensor) or x.layout is not torch.strided or x.ndim != len(known[0]):
+            return None
+        pairs = zip((*x.shape, *x.stride()), (*known[0], *known[1]), strict=True)
+        fixed = [actual for actual, expected in pairs if expected is not None]
+        return type(x), x.dtype, x.device, x.requires_grad, is_plain(x), fixed
+
+    def describe(*others: Any) -> tuple[Any, ...]:
+        return is_watched(), *map(traits, others, sizes, strides)
+
+    expected = describe(*tensors)
+    return lambda *others: describe(*others) == expected
+
+
+def empty_strided_on(device: torch.device) -> EmptyStrided:
+    def public(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    if device.type == "cuda" and _empty_strided_cuda is not None:
+        index = device.index
+        return lambda *layout: (_empty_strided_cuda if current_cuda_device() == index else public)(*layout)
+    return _empty_strided_cpu if device.type == "cpu" and _empty_strided_cpu is not None else public
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its handling of torch.func, which costs more than a small kernel."""
+    return function.apply if _FunctionBase is None else functools.partial(vars(_FunctionBase)["apply"], function)
+
+
+def parallel_for_address() -> int:
+    """`torch_parallel_for` is in PyTorch's stable ABI. The extension module leads the loader to its library."""
+    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value or 0
