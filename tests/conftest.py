@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import moeroute
-from moeroute.backends import NAMES
+from moeroute.backends.selection import NAMES
 from support import Inputs, guard_outputs
 
 # Triton reads this when it is imported.
@@ -49,7 +49,7 @@ def inputs(device):
 @pytest.fixture
 def guarded(backend):
     """Poison each output before its kernel runs, and fail if a byte beside one changes."""
-    with guard_outputs(backend):
+    with guard_outputs():
         yield
 
 

@@ -2,15 +2,16 @@
 
 from moeroute.ascend.cann import moe_gating_top_k_softmax, moe_token_permute_with_ep, moe_token_unpermute_with_ep
 from moeroute.ascend.executor import UnpermuteExecutor, prepare_unpermute_with_ep
-from moeroute.backends import use_backend
+from moeroute.backends.selection import use_backend
 from moeroute.nn.layer import MoE, Routing
 from moeroute.nn.sharding import exclude_experts_from_ddp, shard_experts
 from moeroute.ops.balance import expert_load, load_balancing_loss, update_selection_bias, z_loss
 from moeroute.ops.experts import apply_experts
 from moeroute.ops.gate import Choice, Groups, gate
-from moeroute.ops.permutation import permute, unpermute
+from moeroute.ops.permute import permute
 from moeroute.ops.plan import Plan, make_plan
 from moeroute.ops.route import Route, route
+from moeroute.ops.unpermute import unpermute
 from moeroute.runtime.errors import ArgumentError
 
 __all__ = [

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from moeroute import (
+    ArgumentError,
     moe_gating_top_k_softmax,
     moe_token_permute_with_ep,
     moe_token_unpermute_with_ep,
@@ -115,9 +116,46 @@ def test_an_executor_follows_strided_inputs(inputs, layout):
         assert_same_bits(executor.run(), moe_token_unpermute_with_ep(*copies, 2, (1, 10)))
 
 
-def test_an_executor_outlives_inference_mode_and_changes_of_shape(example):
+def test_an_executor_outlives_inference_mode_and_no_grad(example):
     rows, indices, probs = example
     with torch.inference_mode():
-        executor = prepare_unpermute_with_ep(rows, indices.short(), probs, 2, (1, 5))
-    rows.resize_(1, 1)
+        executor = prepare_unpermute_with_ep(rows, indices.short(), probs.requires_grad_(), 2, (1, 5))
     assert executor.run().tolist() == [[1, 1], [4, 4], [3, 3]]
+    with torch.profiler.profile() as recording:
+        assert not executor.run().requires_grad
+    assert "moeroute::unpermute" in {event.name for event in recording.events()}
+
+
+@pytest.mark.parametrize(
+    "swap", [lambda x, new: setattr(x, "data", new), lambda x, new: x.set_(new)], ids=["data", "set_"]
+)
+def test_an_executor_follows_a_tensor_to_new_memory(example, swap):
+    rows, indices, probs = example
+    executor = prepare_unpermute_with_ep(rows, indices, probs, 2, (1, 5))
+    executor.run()
+    swap(rows, 10 * rows)
+    assert executor.run().tolist() == [[10, 10], [40, 40], [30, 30]]
+    swap(probs, (2 * probs).T.contiguous().T)
+    swap(indices, indices.flip(0))
+    swap(executor.out, torch.zeros_like(executor.out))
+    assert executor.run().tolist() == [[60, 60], [80, 80], [20, 20]]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda rows, out: rows.resize_(1, 2), "range must be"),
+        (lambda rows, out: out.resize_(2, 2), "out must be of shape"),
+        (lambda rows, out: setattr(rows, "data", rows.half()), "out must be torch.float16"),
+        (lambda rows, out: out.set_(rows[:3]), "overlapping"),
+        (lambda rows, out: rows.untyped_storage().resize_(0), "freed"),
+    ],
+)
+def test_an_executor_refuses_tensors_that_no_longer_fit(example, spoil, message):
+    rows, indices, probs = example
+    out = torch.empty_like(probs)
+    executor = prepare_unpermute_with_ep(rows, indices, probs, 2, (1, 5), out=out)
+    executor.run()
+    spoil(rows, out)
+    with pytest.raises(ArgumentError, match=message):
+        executor.run()

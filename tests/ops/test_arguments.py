@@ -1,7 +1,6 @@
 """Every bad argument is refused by name, with CANN's code, before a back end allocates or writes anything."""
 
 from math import inf, nan
-from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +8,8 @@ from torch import ones
 
 import moeroute
 from moeroute import ArgumentError, Groups, Plan
+from moeroute.runtime import cache
+from support import allocating_with
 
 
 def ids(*shape):
@@ -66,7 +67,7 @@ BAD_PLAN = {
     "align": [0, 1.0, 2**31 - 1],
 }
 BAD_PLANS = [tuple(PLAN), PLAN._replace(slot_to_row=ids(3, 2).long()), PLAN._replace(row_to_slot=ids(6, 1))]
-BAD_RANGES = [(-1, 2), (3, 2), (0, 7), (0,), (0, 1, 2), 4, (0.0, 2)]
+BAD_RANGES = [(-1, 2), (3, 2), (0, 7), (0,), (0, 1, 2), 4, (0.0, 2), (0.0, 6.0), (False, 6)]
 BAD_UNPERMUTE = {
     "permuted_tokens": [ones(6), ones(1, 6, 5), ids(6, 5)],
     "sorted_indices": [ids(3, 2), ids(7), ones(6), ids(6).to("meta")],
@@ -123,13 +124,23 @@ BAD_CALLS = [
 ]
 
 
-def refusal(backend, function, changes, message):
-    with (
-        mock.patch.object(moeroute.backends.load(backend), "empty", side_effect=AssertionError("allocated")),
-        pytest.raises(ArgumentError, match=message) as caught,
-    ):
-        getattr(moeroute, function)(**VALID[function] | changes)
-    assert isinstance(caught.value, ValueError)
+def refusal(function, changes, message):
+    """The code of the error, which is the same whether or not a valid call has been prepared."""
+    allocations, errors = [], []
+
+    def empty(device, shape, strides, dtype):
+        allocations.append(shape)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    with allocating_with(empty):
+        for _ in range(2):
+            allocations.clear()
+            with pytest.raises(ArgumentError, match=message) as caught:
+                getattr(moeroute, function)(**VALID[function] | changes)
+            assert not allocations
+            errors.append((str(caught.value), caught.value.code))
+            getattr(moeroute, function)(**VALID[function])
+    assert isinstance(caught.value, ValueError) and errors[0] == errors[1]
     return caught.value.code
 
 
@@ -141,21 +152,21 @@ def test_the_calls_that_the_other_tests_spoil_are_valid(function):
 
 
 @pytest.mark.parametrize(("function", "name"), [(f, name) for f, values in BAD_VALUES.items() for name in values])
-def test_a_bad_value(backend, function, name):
+def test_a_bad_value(function, name):
     for value in BAD_VALUES[function][name]:
-        assert refusal(backend, function, {name: value}, rf"\b{name}\b.* must be .+, but was .+") == 161002, value
+        assert refusal(function, {name: value}, rf"\b{name}\b.* must be .+, but was .+") == 161002, value
 
 
 @pytest.mark.parametrize(("function", "changes", "message"), BAD_CALLS)
-def test_a_bad_combination_or_size(backend, function, changes, message):
-    assert refusal(backend, function, changes, message) == 161002
+def test_a_bad_combination_or_size(function, changes, message):
+    assert refusal(function, changes, message) == 161002
 
 
 @pytest.mark.parametrize("function", VALID)
-def test_a_missing_tensor(backend, function):
+def test_a_missing_tensor(function):
     for name, value in VALID[function].items():
         if isinstance(value, torch.Tensor | Plan) and name != "probs":
-            assert refusal(backend, function, {name: None}, f"{name} must be .* None") == 161001
+            assert refusal(function, {name: None}, f"{name} must be .* None") == 161001
 
 
 def test_range_has_no_default():
@@ -188,6 +199,6 @@ def test_an_unknown_back_end_or_one_that_cannot_serve_the_device(monkeypatch):
     with pytest.raises(ArgumentError, match="'reference', 'cpu', 'triton'"), moeroute.use_backend("cuda"):
         pass
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    moeroute.backends.for_device.cache_clear()
+    cache.forget()
     with pytest.raises(ArgumentError, match="TRITON_INTERPRET"), moeroute.use_backend("triton"):
         moeroute.gate(ones(3, 8), 2)

@@ -8,9 +8,10 @@ import torch
 import moeroute
 from moeroute import Groups, gate, make_plan, permute, route, unpermute
 from moeroute.backends.protocol import SCORINGS
+from moeroute.backends.selection import load
 from moeroute.verify import formulas
 from moeroute.verify.accuracy import judge_by_row
-from support import LAYOUTS, assert_near, each_dtype
+from support import LAYOUTS, assert_near, each_dtype, guard_outputs
 
 pytestmark = pytest.mark.usefixtures("guarded")
 
@@ -150,8 +151,8 @@ def test_unpermute_keeps_its_rows_only_when_the_weights_learn(inputs):
 def test_backward_uses_the_back_end_of_its_forward(inputs, backend, monkeypatch):
     logits = inputs.normal(3, 5).requires_grad_()
     loss = gate(logits, 2).weights.sum()
-    monkeypatch.setattr(moeroute.backends.load(backend), "gate_backward", lambda *tensors: tensors[-1].fill_(42))
-    with moeroute.use_backend("cpu" if backend == "reference" else "reference"):
+    monkeypatch.setattr(load(backend), "gate_backward", lambda *metas: lambda *tensors: tensors[-1].fill_(42))
+    with guard_outputs(), moeroute.use_backend("cpu" if backend == "reference" else "reference"):
         loss.backward()
     assert (logits.grad == 42).all()
 

@@ -13,7 +13,7 @@ def test_random_calls_match_float64(call, backend, device, interpreted):
     @settings(max_examples=10 if interpreted else 100)
     @given(st.randoms(use_true_random=False, note_method_calls=True))
     def check(random):
-        with guard_outputs(backend):
+        with guard_outputs():
             call(Draw(random, device, largest=20 if interpreted else 300))
 
     check()

@@ -1,6 +1,5 @@
 """Many seeded random calls, long loops and oversized arguments. `make stress` makes 100,000 calls."""
 
-import contextlib
 import multiprocessing
 import random
 import sys
@@ -24,15 +23,13 @@ def stress(seeds, backend, device, largest, gates):
         pytest.skip("stress is for compiled kernels; the property tests make the same calls here")
     for seed in seeds:
         call = CALLS[seed % len(CALLS)]
-        # Calls that repeat take a shortcut, which allocates for itself, so those go without guard bytes.
-        repeats = 6 if seed % 11 == 0 else 0
-        for variation in range(1 + repeats):
-            try:
-                with contextlib.nullcontext() if variation else guard_outputs(backend):
+        try:
+            with guard_outputs():
+                for variation in range(3 if seed % 11 == 0 else 1):  # Later ones find their calls prepared.
                     call(Draw(random.Random(seed), device, largest, gates, variation))
-            except Exception as error:
-                error.add_note(f"in {call.__name__}, seed {seed}, variation {variation}")
-                raise
+        except Exception as error:
+            error.add_note(f"in {call.__name__}, seed {seed}")
+            raise
 
 
 def test_a_slice_of_the_random_calls(backend, device):

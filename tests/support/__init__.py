@@ -1,14 +1,14 @@
 """Seeded inputs, awkward layouts and guard bytes."""
 
 import contextlib
+import functools
 import math
 from unittest import mock
 
 import pytest
 import torch
 
-from moeroute import backends
-from moeroute.runtime import shortcut
+from moeroute.runtime import cache, private
 from moeroute.verify.accuracy import DTYPES
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
@@ -80,21 +80,31 @@ _GUARD = 0xA5
 
 
 @contextlib.contextmanager
-def guard_outputs(backend):
-    """Make a back end allocate between guard bytes, checked on exit. Unwritten values show as NaN or huge integers."""
+def allocating_with(empty):
+    """Have `empty(device, shape, strides, dtype)` make every output and every piece of scratch."""
+    cache.forget()  # A prepared call has its allocators already.
+    try:
+        with mock.patch.object(private, "empty_strided_on", lambda device: functools.partial(empty, device)):
+            yield
+    finally:
+        cache.forget()
+
+
+@contextlib.contextmanager
+def guard_outputs():
+    """Allocate between guard bytes, checked on exit. Unwritten values show as NaN or huge integers."""
     buffers = []
 
-    def empty(like, shape, dtype):
+    def empty(device, shape, strides, dtype):
         size = math.prod(shape) * dtype.itemsize
-        buffer = torch.full((size + 2 * _GUARD_BYTES,), _GUARD, dtype=torch.uint8, device=like.device)
+        buffer = torch.full((size + 2 * _GUARD_BYTES,), _GUARD, dtype=torch.uint8, device=device)
         buffer[_GUARD_BYTES:-_GUARD_BYTES] = 0xFF if dtype.is_floating_point else 0x7F
         buffers.append((buffer, shape, dtype))
         storage = buffer.untyped_storage()[_GUARD_BYTES : _GUARD_BYTES + size]
-        return like.new_empty(0, dtype=dtype).set_(storage, 0, shape)
+        return buffer.new_empty(0, dtype=dtype).set_(storage, 0, shape, strides)
 
-    shortcut.forget()  # A shortcut allocates for itself.
-    with mock.patch.object(backends.load(backend), "empty", empty):
-        yield
+    with allocating_with(empty):
+        yield buffers
     for buffer, shape, dtype in buffers:
         guards = torch.cat([buffer[:_GUARD_BYTES], buffer[-_GUARD_BYTES:]])
         assert (guards == _GUARD).all(), f"a kernel wrote outside its {dtype} output of shape {list(shape)}"

@@ -98,7 +98,7 @@ def kernels():
 
     for seed in range(25):
         for call in random_calls.CALLS:
-            with guard_outputs("cpu"):
+            with guard_outputs():
                 call(Draw(random.Random(seed), "cpu", 300, GATES))
     for count, hidden, width in (1, 37, 21), (20, 37, 21), (90, 128, 75), (5, 96, 32):
         tensors = [at_page_end(x) for x in problem(Inputs("cpu"), count, 2, 2, hidden, width, torch.bfloat16)]

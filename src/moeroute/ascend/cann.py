@@ -1,70 +1,93 @@
 """CANN's operators by their own names and limits, over the core's kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
-from moeroute.backends.protocol import GateSpec, Window
-from moeroute.ops.dispatch import NO_OPTIONS
+from moeroute.backends.protocol import GateSpec
 from moeroute.ops.gate import gate_with_rows
-from moeroute.ops.permutation import scatter_rows, sum_rows
-from moeroute.ops.plan import sort_slots
+from moeroute.ops.permute import sort_and_scatter
+from moeroute.ops.unpermute import Maybe, TopK, sum_rows
+from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     BOOL,
     FLOATING,
     INTEGER,
-    MAX_EXPERTS,
+    SLOTS,
     check_count,
     check_int,
+    check_logits,
     check_matrix,
     check_out,
-    check_shape,
-    check_slots,
+    check_out_shape,
     check_tensor,
+    count_tokens,
+    wrong_shape,
 )
 from moeroute.runtime.errors import invalid
-from moeroute.runtime.shortcut import shortcut
+from moeroute.runtime.metadata import Flat, Rows, Slots
 
 MAX_GATE_K = 1024
 MAX_WEIGHTED_K = 512
 
+Bounds = Sequence[int] | None
 
-@shortcut
+
 def moe_gating_top_k_softmax(x: Tensor, finished: Tensor | None = None, k: int = 1) -> tuple[Tensor, Tensor, Tensor]:
     """MoeGatingTopKSoftmax: the `k` largest of `softmax(x, -1)`, for `x` [N, E] or [B, S, E].
 
     Returns `y` in x's dtype, `expert_idx`, which is E where `finished` is true, and `row_idx[n, j] = j*N + n`.
     """
-    shape = check_tensor("x", x, FLOATING)
-    flat = len(shape) == 2
-    if not flat and len(shape) != 3:
-        raise invalid("x", "of shape [N, E] or [B, S, E]", list(shape))
-    experts = check_int("the number of experts", shape[-1], 1, MAX_EXPERTS)
-    k = check_int("k", k, 1, experts if experts < MAX_GATE_K else MAX_GATE_K)
-    check_count("the number of tokens times k", shape[0] * k if flat else shape[0] * shape[1] * k)
+    return _prepare_gate((k,), x, finished)
+
+
+@prepared
+def _prepare_gate(
+    options: tuple[int], x: Rows, finished: Flat | None
+) -> Callable[[Tensor, Maybe], tuple[Tensor, Tensor, Tensor]]:
+    if len(check_tensor("x", x, FLOATING)) not in (2, 3):
+        raise invalid("x", "of shape [N, E] or [B, S, E]", list(x.shape))
+    experts = check_logits("x", x)
+    k = check_int("k", options[0], 1, experts if experts < MAX_GATE_K else MAX_GATE_K)
     if finished is not None:
-        check_shape("finished", finished, BOOL, shape[:-1], x)
-    spec = GateSpec._make((k, "softmax", False, 1.0, 1, 1, 1, x.dtype))
-    if flat:
-        return gate_with_rows(spec, x, finished)
-    y, expert_idx, row_idx = gate_with_rows(spec, x.flatten(0, 1), None if finished is None else finished.flatten())
-    return y.view(*shape[:2], k), expert_idx.view(*shape[:2], k), row_idx.view(*shape[:2], k)
+        check_tensor("finished", finished, BOOL, x)
+    choose = gate_with_rows.prepare(GateSpec(k, "softmax", False, 1.0, 1, 1, 1, x.dtype), x, finished)
+
+    def run(x: Tensor, finished: Maybe) -> tuple[Tensor, Tensor, Tensor]:
+        tokens = x.numel() // experts
+        check_count(SLOTS, tokens * k)
+        if finished is not None and finished.shape != x.shape[:-1]:
+            raise wrong_shape("finished", finished, x.shape[:-1])
+        return choose(x, finished, tokens)
+
+    return run
 
 
-@shortcut
 def moe_token_permute_with_ep(tokens: Tensor, indices: Tensor, range: Sequence[int] | None) -> tuple[Tensor, Tensor]:
     """Sort the slots of `indices` [T, k] stably by value, negative ids last, and gather one range of that order.
 
     Returns the tokens at positions `range[0]` to `range[1] - 1`, and every slot's position, [T*k].
     """
+    return _prepare_permute((), tokens, indices, range)
+
+
+@prepared
+def _prepare_permute(
+    options: tuple[()], tokens: Rows, indices: Slots
+) -> Callable[[Tensor, Tensor, Bounds], tuple[Tensor, Tensor]]:
     check_matrix("tokens", tokens, None, "[T, H]")
-    count, k = check_slots("indices", indices, tokens)
-    window = _check_range(range, count * k)
-    slot_to_row, _ = sort_slots(NO_OPTIONS, indices)
-    return scatter_rows(window, tokens, slot_to_row, None, None), slot_to_row.view(-1)
+    _, k = check_matrix("indices", indices, INTEGER, "[T, k]", tokens)
+    scatter = sort_and_scatter.prepare(TopK(k), tokens, indices)
+
+    def run(tokens: Tensor, indices: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
+        count = count_tokens("indices", indices, tokens)
+        start, end = _check_range(bounds, count * k)
+        return scatter(tokens, indices, count, start, end)
+
+    return run
 
 
-@shortcut
 def moe_token_unpermute_with_ep(
     permuted_tokens: Tensor,
     sorted_indices: Tensor,
@@ -83,53 +106,72 @@ def moe_token_unpermute_with_ep(
 
     `permuted_tokens` holds that range alone. `range=None` means (0, 0), and `probs=None` gives a plain sum.
     """
-    window, index = unpermute_arguments(
-        permuted_tokens, sorted_indices, probs, num_topk, range, padded_mode, restore_shape, out
-    )
-    return sum_rows(window, permuted_tokens, index, probs, None, out=out)
+    if padded_mode or restore_shape is not None:
+        refuse_padding(padded_mode, restore_shape)
+    return _prepare_unpermute((num_topk,), permuted_tokens, sorted_indices, probs, out, range)
 
 
-def unpermute_arguments(
-    permuted_tokens: Tensor,
-    sorted_indices: Tensor,
-    probs: Tensor | None,
-    num_topk: int,
-    range: Sequence[int] | None,
-    padded_mode: bool,
-    restore_shape: None,
-    out: Tensor | None,
-) -> tuple[Window, Tensor]:
-    """Validate a call of `moe_token_unpermute_with_ep`; return its range, and a [T, k] view of its indices."""
-    rows, hidden = check_matrix("permuted_tokens", permuted_tokens, FLOATING, "[R, H]")
-    shape = check_tensor("sorted_indices", sorted_indices, INTEGER, permuted_tokens)
+@prepared
+def _prepare_unpermute(
+    options: tuple[int], rows: Rows, index: Slots, probs: Slots | None, out: Rows | None
+) -> Callable[[Tensor, Tensor, Maybe, Maybe, Bounds], Tensor]:
+    k = check_unpermute(options[0], rows, index, probs, out)
+    total = sum_rows.prepare(TopK(k), rows, index, probs, None, out)
+
+    def run(rows: Tensor, index: Tensor, probs: Maybe, out: Maybe, bounds: Bounds) -> Tensor:
+        tokens, start, end = check_unpermute_sizes(k, rows, index, probs, out, bounds)
+        return total(rows, index, probs, None, out, tokens, start, end)
+
+    return run
+
+
+def check_unpermute(num_topk: int, rows: Rows, index: Slots, probs: Slots | None, out: Rows | None) -> int:
+    """Validate all of a call of `moe_token_unpermute_with_ep` but its sizes, and return k."""
+    check_matrix("permuted_tokens", rows, FLOATING, "[R, H]")
     k = check_int("num_topk", num_topk, 1) if probs is None else check_int("num_topk", num_topk, 1, MAX_WEIGHTED_K)
-    if len(shape) != 1 or shape[0] % k:
-        raise invalid("sorted_indices", f"of shape [T * {k}]", list(shape))
-    check_count("the length of sorted_indices", shape[0])
-    check_count("the number of permuted_tokens", rows)
-    tokens = shape[0] // k
+    if len(check_tensor("sorted_indices", index, INTEGER, rows)) != 1:
+        raise wrong_shape("sorted_indices", index, [f"T * {k}"])
     if probs is not None:
-        check_shape("probs", probs, FLOATING, (tokens, k), permuted_tokens)
-    window = _check_range(range, 2**63 - 1)
-    if window.end - window.start > rows:
-        raise invalid("range", f"no longer than the {rows} rows of permuted_tokens", tuple(window))
-    refuse_padded_mode(padded_mode)
-    if restore_shape is not None:
-        raise invalid("restore_shape", "None", restore_shape)
+        check_tensor("probs", probs, FLOATING, rows)
     if out is not None:
-        check_out(out, (tokens, hidden), permuted_tokens, probs)
-    return window, sorted_indices.view(tokens, k)
+        check_out(out, rows, probs)
+    return k
 
 
-def refuse_padded_mode(padded_mode: bool) -> None:
+def check_unpermute_sizes(
+    k: int, rows: Tensor, index: Tensor, probs: Maybe, out: Maybe, bounds: Bounds
+) -> tuple[int, int, int]:
+    """Return T and the range."""
+    (count, hidden), slots = rows.shape, index.numel()
+    if slots % k:
+        raise wrong_shape("sorted_indices", index, [f"T * {k}"])
+    check_count("the length of sorted_indices", slots)
+    check_count("the number of permuted_tokens", count)
+    tokens = slots // k
+    if probs is not None and probs.shape != (tokens, k):
+        raise wrong_shape("probs", probs, (tokens, k))
+    start, end = _check_range(bounds, 2**63 - 1)
+    if end - start > count:
+        raise invalid("range", f"no longer than the {count} rows of permuted_tokens", (start, end))
+    if out is not None:
+        check_out_shape(out, (tokens, hidden))
+    return tokens, start, end
+
+
+def refuse_padding(padded_mode: bool, restore_shape: Any = None) -> None:
     if padded_mode:
         raise invalid("padded_mode", "False", padded_mode)
+    if restore_shape is not None:
+        raise invalid("restore_shape", "None", restore_shape)
 
 
-def _check_range(bounds: Sequence[int] | None, limit: int) -> Window:
+def _check_range(bounds: Bounds, limit: int) -> tuple[int, int]:
     if bounds is None:
-        return Window(0, 0)
+        return 0, 0
     if not isinstance(bounds, (tuple, list)) or len(bounds) != 2:
         raise invalid("range", "a pair (start, end) or None", repr(bounds))
-    start = check_int("the start of range", bounds[0], 0, limit)
-    return Window(start, check_int("the end of range", bounds[1], start, limit))
+    start, end = bounds
+    if type(start) is type(end) is int and 0 <= start <= end <= limit:
+        return start, end
+    start = check_int("the start of range", start, 0, limit)
+    return start, check_int("the end of range", end, start, limit)

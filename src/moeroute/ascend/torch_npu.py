@@ -1,36 +1,42 @@
 """torch_npu's signatures over the operators."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from moeroute.ascend.cann import (
     MAX_WEIGHTED_K,
+    check_unpermute,
+    check_unpermute_sizes,
     moe_gating_top_k_softmax,
-    moe_token_permute_with_ep,
-    moe_token_unpermute_with_ep,
-    refuse_padded_mode,
+    refuse_padding,
 )
-from moeroute.backends.protocol import RENORMALIZE_EPSILON, Window
+from moeroute.backends.protocol import RENORMALIZE_EPSILON
 from moeroute.ops.dispatch import NO_OPTIONS
 from moeroute.ops.gate import Groups, gate
-from moeroute.ops.permutation import scatter_rows, sum_rows_with_addends
+from moeroute.ops.permute import scatter_rows, sort_and_scatter
 from moeroute.ops.plan import count_ids, sort_slots
+from moeroute.ops.unpermute import Maybe, TopK, sum_rows, sum_rows_with_addends
+from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     FLOATING,
     INTEGER,
-    MAX_EXPERTS,
+    SLOTS,
     check_count,
     check_flag,
     check_int,
     check_matrix,
     check_number,
     check_shape,
-    check_slots,
     check_tensor,
+    count_tokens,
     dtype_of,
+    wrong_shape,
 )
 from moeroute.runtime.errors import invalid
-from moeroute.runtime.shortcut import shortcut
+from moeroute.runtime.metadata import Fixed, Rows, Slots
 
 npu_moe_gating_top_k_softmax = moe_gating_top_k_softmax
 
@@ -78,7 +84,6 @@ def npu_moe_gating_top_k(
     return y, ids, x.to(wide).sigmoid() if is_sigmoid else x.softmax(-1, dtype=wide)
 
 
-@shortcut
 def npu_moe_token_permute(
     tokens: Tensor, indices: Tensor, num_out_tokens: int | None = None, padded_mode: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -86,16 +91,27 @@ def npu_moe_token_permute(
 
     `num_out_tokens` keeps that many rows if it is positive, and drops that many from the end if it is negative.
     """
-    refuse_padded_mode(padded_mode)
-    if len(check_tensor("indices", indices, INTEGER)) == 1:
-        indices = indices[:, None]
-    slots = indices.numel()
-    limit = 0 if num_out_tokens is None else check_int("num_out_tokens", num_out_tokens, -(2**63), 2**63 - 1)
-    end = min(limit, slots) if limit > 0 else max(slots + limit, 0)
-    return moe_token_permute_with_ep(tokens, indices, (0, end))
+    refuse_padding(padded_mode)
+    return _prepare_permute((), tokens, indices, num_out_tokens)
 
 
-@shortcut
+@prepared
+def _prepare_permute(
+    options: tuple[()], tokens: Rows, indices: Slots
+) -> Callable[[Tensor, Tensor, int | None], tuple[Tensor, Tensor]]:
+    check_matrix("tokens", tokens, None, "[T, H]")
+    is_flat = len(check_tensor("indices", indices, INTEGER, tokens)) == 1
+    k = 1 if is_flat else check_matrix("indices", indices, None, "[T] or [T, k]")[1]
+    scatter = sort_and_scatter.prepare(TopK(k), tokens, indices)
+
+    def run(tokens: Tensor, indices: Tensor, num_out_tokens: int | None) -> tuple[Tensor, Tensor]:
+        count = count_tokens("indices", indices, tokens)
+        limit = 0 if num_out_tokens is None else check_int("num_out_tokens", num_out_tokens, -(2**63), 2**63 - 1)
+        return scatter(tokens, indices, count, 0, min(limit, count * k) if limit > 0 else max(count * k + limit, 0))
+
+    return run
+
+
 def npu_moe_token_unpermute(
     permuted_tokens: Tensor,
     sorted_indices: Tensor,
@@ -104,11 +120,23 @@ def npu_moe_token_unpermute(
     restore_shape: object = None,
 ) -> Tensor:
     """Each token's rows times its `probs` [T, k], summed. Without `probs`, k is 1. `restore_shape` is ignored."""
-    refuse_padded_mode(padded_mode)
-    rows, _ = check_matrix("permuted_tokens", permuted_tokens, FLOATING, "[R, H]")
+    refuse_padding(padded_mode)
+    return _prepare_unpermute((), permuted_tokens, sorted_indices, probs)
+
+
+@prepared
+def _prepare_unpermute(
+    options: tuple[()], rows: Rows, index: Slots, probs: Slots | None
+) -> Callable[[Tensor, Tensor, Maybe], Tensor]:
     k = 1 if probs is None else check_matrix("probs", probs, FLOATING, "[T, k]")[1]
-    check_int("the second axis of probs", k, 1, MAX_WEIGHTED_K)
-    return moe_token_unpermute_with_ep(permuted_tokens, sorted_indices, probs, k, (0, rows))
+    check_unpermute(check_int("the second axis of probs", k, 1, MAX_WEIGHTED_K), rows, index, probs, None)
+    total = sum_rows.prepare(TopK(k), rows, index, probs, None, None)
+
+    def run(rows: Tensor, index: Tensor, probs: Maybe) -> Tensor:
+        tokens, _, _ = check_unpermute_sizes(k, rows, index, probs, None, None)
+        return total(rows, index, probs, None, None, tokens, 0, rows.shape[0])
+
+    return run
 
 
 def npu_moe_init_routing(
@@ -119,24 +147,22 @@ def npu_moe_init_routing(
     Returns the first `min(N, active_num) * k` rows, the position of each `row_idx` value, and the sorted ids.
     """
     check_matrix("x", x, None, "[N, H]")
-    count, k = check_slots("expert_idx", expert_idx, x)
+    _, k = check_matrix("expert_idx", expert_idx, INTEGER, "[N, k]", x)
+    count = count_tokens("expert_idx", expert_idx, x)
     check_shape("row_idx", row_idx, INTEGER, (count, k), x)
     active = min(count, check_int("active_num", active_num, 0, 2**63 - 1))
     slot_to_row, row_to_slot = sort_slots(NO_OPTIONS, expert_idx)
     # Sorting inverts `row_idx`, and gives a permutation even where that is none, so every row is written.
-    positions = slot_to_row.view(-1).index_select(0, sort_slots(NO_OPTIONS, row_idx)[1])
-    rows = scatter_rows(Window(0, active * k), x, positions.view(k, count).T, None, None)
+    positions = slot_to_row.index_select(0, sort_slots(NO_OPTIONS, row_idx)[1])
+    rows = scatter_rows(TopK(k), x, positions.view(k, count).T, None, None, None, count, 0, active * k)
     return rows, positions, expert_idx.int().flatten().index_select(0, row_to_slot)
 
 
-@shortcut
 def npu_moe_compute_expert_tokens(sorted_expert_for_source_row: Tensor, num_expert: int) -> Tensor:
     """int32 [E]: entry e is the number of ids in 0..e."""
-    experts = check_int("num_expert", num_expert, 1, MAX_EXPERTS)
-    return count_ids("sorted_expert_for_source_row", sorted_expert_for_source_row, experts, running=True)
+    return count_ids(("sorted_expert_for_source_row", "num_expert", num_expert, True), sorted_expert_for_source_row)
 
 
-@shortcut
 def npu_moe_finalize_routing(
     expanded_permuted_rows: Tensor,
     skip1: Tensor | None,
@@ -153,25 +179,54 @@ def npu_moe_finalize_routing(
     rows [E, C, H]. An i of -1 reads zeros, and an expert outside 0..E-1 adds no bias. Without `scales`, k is 1.
     """
     rows, index, ids = expanded_permuted_rows, expanded_src_to_dst_row, export_for_source_row
-    shape = check_tensor("expanded_permuted_rows", rows, FLOATING)
     mode = check_int("drop_pad_mode", drop_pad_mode, 0, 3)
-    if len(shape) != 2 + mode % 2:
-        axes = "[E, C, H]" if mode % 2 else "[R, H]"
-        raise invalid("expanded_permuted_rows", f"of shape {axes} in drop_pad_mode {mode}", list(shape))
-    rows, hidden = rows.flatten(0, -2), shape[-1]
-    check_count("the number of rows", rows.shape[0])
+    if mode % 2:
+        if len(check_tensor("expanded_permuted_rows", rows, FLOATING)) != 3:
+            raise wrong_shape("expanded_permuted_rows", rows, "ECH", f" in drop_pad_mode {mode}")
+        rows = rows.flatten(0, 1)
+    return _prepare_finalize((mode,), rows, index, scales, skip1, skip2, bias, ids)
+
+
+@prepared
+def _prepare_finalize(
+    options: tuple[Any, ...],
+    rows: Rows,
+    index: Slots,
+    scales: Slots | None,
+    skip1: Slots | None,
+    skip2: Slots | None,
+    bias: Fixed | None,
+    ids: Slots | None,
+) -> Callable[[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, Maybe], Tensor]:
+    (mode,) = options
+    _, hidden = check_matrix("expanded_permuted_rows", rows, FLOATING, f"[R, H] in drop_pad_mode {mode}")
     check_tensor("expanded_src_to_dst_row", index, INTEGER, rows)
-    count, k = (index.numel(), 1) if scales is None else check_matrix("scales", scales, FLOATING, "[N, k]", rows)
-    check_shape("expanded_src_to_dst_row", index, None, (count * k,), rows)
-    check_count("the number of tokens times k", count * k)
+    k = 1 if scales is None else check_matrix("scales", scales, FLOATING, "[N, k]", rows)[1]
     for name, skip in ("skip1", skip1), ("skip2", skip2):
         if skip is not None:
-            check_shape(name, skip, dtype_of(rows), (count, hidden), rows)
+            check_tensor(name, skip, dtype_of(rows), rows)
     if bias is not None:
         experts, _ = check_matrix("bias", bias, dtype_of(rows), "[E, H]", rows)
         check_shape("bias", bias, None, (experts, hidden), rows)
     if bias is not None or ids is not None:
-        check_shape("export_for_source_row", ids, INTEGER, (count, k), rows)
-    index = index.view(k, count).T if mode < 2 else index.view(count, k)
-    window = Window(0, rows.shape[0])
-    return sum_rows_with_addends(window, rows, index, scales, skip1, skip2, bias, None if bias is None else ids)
+        check_tensor("export_for_source_row", ids, INTEGER, rows)
+    spec = TopK(k)
+
+    def run(rows: Tensor, index: Tensor, scales: Maybe, skip1: Maybe, skip2: Maybe, bias: Maybe, ids: Maybe) -> Tensor:
+        count, tokens = rows.shape[0], index.numel() if scales is None else scales.shape[0]
+        check_count("the number of rows", count)
+        check_count(SLOTS, tokens * k)
+        for name, tensor, shape in (
+            ("expanded_src_to_dst_row", index, (tokens * k,)),
+            ("skip1", skip1, (tokens, hidden)),
+            ("skip2", skip2, (tokens, hidden)),
+            ("export_for_source_row", ids, (tokens, k)),
+        ):
+            if tensor is not None and tensor.shape != shape:
+                raise wrong_shape(name, tensor, shape)
+        if mode < 2:
+            index = index.view(k, tokens).T
+        ids = None if bias is None else ids
+        return sum_rows_with_addends(spec, rows, index, scales, skip1, skip2, bias, ids, tokens, count)
+
+    return run

@@ -1,27 +1,32 @@
-"""The back end of meta and fake tensors: outputs are allocated and no kernel runs."""
+"""The back end of meta and fake tensors: outputs are allocated, in sizes that may be symbolic, and no kernel runs."""
 
 from collections.abc import Callable
+from typing import Any
 
-from torch import Tensor
+import torch
 
-from moeroute.backends.reference import empty
-
-__all__ = ["empty", "gated_experts", "grouped_linear", "grouped_outer"]
-
-
-def grouped_linear(rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets: Tensor) -> Tensor:
-    return empty(rows, (rows.shape[0], matrices.shape[1]), rows.dtype)
+from moeroute.backends.protocol import ExpertsLaunch, GroupedLinearLaunch
+from moeroute.runtime.memory import Allocator
+from moeroute.runtime.metadata import Fixed, Rows, Slots, Strided
 
 
-def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
-    return empty(left, (offsets.shape[0], left.shape[1], right.shape[1]), left.dtype)
+def allocator(device: torch.device, dtype: torch.dtype, *trailing: int) -> Allocator:
+    return lambda leading: torch.empty(
+        (*leading, *trailing) if isinstance(leading, tuple) else (leading, *trailing), dtype=dtype, device=device
+    )
 
 
-def gated_experts(activation: str, tokens: Tensor, *tensors: Tensor) -> Tensor:
-    return empty(tokens, tokens.shape, tokens.dtype)
+def _idle(*metadata: Any, **named: Any) -> Callable[..., None]:
+    return lambda *arguments: None
 
 
-def __getattr__(kernel: str) -> Callable[..., None]:
-    if kernel.startswith("__"):
-        raise AttributeError(kernel)
-    return lambda *arguments, **options: None
+gate = gate_backward = make_plan = route = count_slots = sort_slots = invert_index = permute = unpermute = _idle
+unpermute_backward = router_loss = router_loss_backward = grouped_outer = router_logits = _idle
+
+
+def grouped_linear(rows: Rows, matrices: Strided, bias: Fixed | None) -> GroupedLinearLaunch:
+    return lambda rows, matrices, bias, offsets: rows.new_empty(rows.shape[0], matrices.shape[1])
+
+
+def gated_experts(activation: str, tokens: Rows, weights: Slots, gate_up: Strided, down: Strided) -> ExpertsLaunch:
+    return lambda tokens, weights, gate_up, down, slot_to_row, row_to_slot, offsets: tokens.new_empty(tokens.shape)

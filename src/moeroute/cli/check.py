@@ -5,7 +5,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from moeroute import backends
+from moeroute.backends.selection import name_for, use_backend
 from moeroute.bench import MODELS, WORKLOADS, Batch, Case, Model
 from moeroute.bench.report import SHORT_TYPES, Sheet
 from moeroute.bench.workloads import CHECKED_ROWS
@@ -29,15 +29,14 @@ _CHECKS = {
 def check(device: Device = "cpu") -> None:
     """Hold this machine's back ends to the accuracy standard. Exits with 1 on a failure."""
     console, place = Console(), torch.device(device)
-    best = "cpu" if device == "cpu" else "triton"
-    names = ["reference", best] if backends.for_device(None, place) is not backends.load("reference") else ["reference"]
+    names = list(dict.fromkeys(["reference", name_for(place)]))
     jobs = [(name, label, dtype) for name in names for label in _CHECKS for dtype in DTYPES.values()]
     lines: dict[str, list[dict[str, str]]] = {name: [] for name in names}
     failures = 0
     for name, label, dtype in track(jobs, "Compiling and checking", console=Console(stderr=True), transient=True):
         batch = Batch(Case(*_CHECKS[label], dtype), place, 0, {})
         workload = WORKLOADS[batch.case.work]
-        with backends.use_backend(name):
+        with use_backend(name):
             verdict = workload.judge(batch, workload.prepare(batch)())
         failures += not verdict.passed
         figures = zip(("MERE", "MARE", "t"), verdict, strict=False)

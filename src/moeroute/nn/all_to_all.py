@@ -8,11 +8,12 @@ from torch import Tensor, distributed
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
-from moeroute.backends import for_device
-from moeroute.ops.permutation import permute, unpermute
+from moeroute.ops.permute import permute
 from moeroute.ops.plan import make_plan
+from moeroute.ops.unpermute import unpermute
 from moeroute.runtime.checks import needs_gradient
 from moeroute.runtime.errors import invalid
+from moeroute.runtime.memory import allocator
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -28,8 +29,8 @@ class _Traffic(NamedTuple):
         return _Traffic(self.group, self.received, self.sent)
 
     def _landing(self, rows: Tensor) -> Tensor:
-        """From the back end, which spares a large CPU buffer most of its page faults."""
-        return for_device(None, rows.device).empty(rows, (sum(self.received), rows.shape[1]), rows.dtype)
+        """From our allocator, which spares a large CPU buffer most of its page faults."""
+        return allocator(rows.device, rows.dtype, rows.shape[1])(sum(self.received))
 
     def exchange(self, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
         arrivals = [None if rows is None else self._landing(rows) for rows in tensors]

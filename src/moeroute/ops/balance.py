@@ -1,64 +1,87 @@
 """Load balancing. Every function is stateless, so that a recomputed or evaluated batch counts nothing twice."""
 
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, int32
+from torch.compiler import is_dynamo_compiling
 
-from moeroute.backends.protocol import SCORINGS, Backend, LossInputs
+from moeroute.backends.protocol import SCORINGS, Backend, LossSpec
 from moeroute.backends.reference.scores import widest_float
 from moeroute.ops.dispatch import Derivative, operator
-from moeroute.ops.plan import count_ids
+from moeroute.ops.plan import Counting, count_ids, slot_counter
+from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     BOOL,
     FLOATING,
     INTEGER,
-    MAX_EXPERTS,
     Dtypes,
     check_choice,
-    check_int,
+    check_count,
+    check_logits,
     check_number,
     check_shape,
+    check_storage,
     check_tensor,
+    wrong_shape,
 )
 from moeroute.runtime.errors import invalid
-from moeroute.runtime.shortcut import shortcut
+from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots
+from moeroute.runtime.private import is_plain
 
+Maybe = Tensor | None
 _REAL = Dtypes(FLOATING.members | INTEGER.members, "of an integer or floating type")
 
 
-@shortcut
 def expert_load(expert_ids: Tensor, num_experts: int) -> Tensor:
     """The number of slots that name each expert, int32 [E], before any capacity. Other ids count nowhere."""
-    return count_ids("expert_ids", expert_ids, check_int("num_experts", num_experts, 1, MAX_EXPERTS), running=False)
+    return count_ids(("expert_ids", "num_experts", num_experts, False), expert_ids)
 
 
-@shortcut
 def load_balancing_loss(logits: Tensor, expert_ids: Tensor, *, scoring: str = "softmax") -> Tensor:
     """E * the sum over experts of (share of slots) * (mean normalised score): 1 when balanced.
 
     `logits` is [..., E] and `expert_ids` [..., k]. A token whose ids are all -1 is padding and counts nowhere.
     """
-    shape = _check_logits(logits)
-    check_choice("scoring", scoring, SCORINGS)
-    ids_shape = check_tensor("expert_ids", expert_ids, INTEGER, logits)
-    if len(ids_shape) != len(shape) or ids_shape[:-1] != shape[:-1]:
-        raise invalid("expert_ids", f"of shape {[*shape[:-1], 'k']}", list(ids_shape))
-    ids = expert_ids.reshape(math.prod(shape[:-1]), ids_shape[-1])
-    load = expert_load(ids, shape[-1])
-    return _router_loss(_Scoring(scoring), logits.reshape(-1, shape[-1]), ids, None, load)[0].view(())
+    return _prepare_balancing_loss((scoring,), logits, expert_ids)
 
 
-@shortcut
+@prepared
+def _prepare_balancing_loss(options: tuple[str], logits: Rows, ids: Rows) -> Callable[[Tensor, Tensor], Tensor]:
+    experts = check_logits("logits", logits)
+    check_choice("scoring", options[0], SCORINGS)
+    if len(check_tensor("expert_ids", ids, INTEGER, logits)) != logits.ndim:
+        raise wrong_shape("expert_ids", ids, (*logits.shape[:-1], "k"))
+    loss = _router_loss.prepare(LossSpec(options[0], ids.shape[-1]), logits, ids, None)
+
+    def run(logits: Tensor, ids: Tensor) -> Tensor:
+        if ids.shape[:-1] != logits.shape[:-1]:
+            raise wrong_shape("expert_ids", ids, (*logits.shape[:-1], "k"))
+        check_count("the number of expert_ids", ids.numel())
+        return loss(logits, ids, None, logits.numel() // experts)[0]
+
+    return run
+
+
 def z_loss(logits: Tensor, mask: Tensor | None = None) -> Tensor:
     """The mean squared logsumexp of `logits` [..., E], over the tokens where `mask` is true."""
-    shape = _check_logits(logits)
+    return _prepare_z_loss((), logits, mask)
+
+
+@prepared
+def _prepare_z_loss(options: tuple[()], logits: Rows, mask: Flat | None) -> Callable[[Tensor, Maybe], Tensor]:
+    experts = check_logits("logits", logits)
     if mask is not None:
-        check_shape("mask", mask, BOOL, shape[:-1], logits)
-        mask = mask.reshape(-1)
-    return _router_loss(_Scoring("softmax"), logits.reshape(-1, shape[-1]), None, mask, None)[0].view(())
+        check_tensor("mask", mask, BOOL, logits)
+    loss = _router_loss.prepare(LossSpec("softmax", 0), logits, None, mask)
+
+    def run(logits: Tensor, mask: Maybe) -> Tensor:
+        if mask is not None and mask.shape != logits.shape[:-1]:
+            raise wrong_shape("mask", mask, logits.shape[:-1])
+        return loss(logits, None, mask, logits.numel() // experts)[0]
+
+    return run
 
 
 def update_selection_bias(bias: Tensor, load: Tensor, rate: float) -> None:
@@ -68,6 +91,9 @@ def update_selection_bias(bias: Tensor, load: Tensor, rate: float) -> None:
         raise invalid("bias", "of shape [E]", list(shape))
     check_shape("load", load, _REAL, shape, bias)
     rate = check_number("rate", rate)
+    if not is_dynamo_compiling() and is_plain(bias) and is_plain(load):
+        check_storage("bias", bias)
+        check_storage("load", load)
     # Comparing totals keeps integer loads exact, where a float32 mean would not be.
     load = load.detach().to(widest_float(load)) if load.is_floating_point() else load.long()
     direction = torch.sub(load.sum(), load, alpha=shape[0]).sign_()
@@ -75,46 +101,54 @@ def update_selection_bias(bias: Tensor, load: Tensor, rate: float) -> None:
     target.add_(direction if bias.itemsize > 2 else direction.float(), alpha=rate)
 
 
-def _check_logits(logits: Tensor) -> torch.Size:
-    shape = check_tensor("logits", logits, FLOATING)
-    if not shape:
-        raise invalid("logits", "of shape [..., E]", [])
-    check_int("the number of experts", shape[-1], 1, MAX_EXPERTS)
-    return shape
+def _save_loss(ctx: Any, tensors: Sequence[Maybe], outputs: Sequence[Tensor]) -> None:
+    _, factor, load = outputs
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(factor)
+    ctx.save_for_backward(*tensors, None if tensors[1] is None else load, factor)
 
 
-class _Scoring(NamedTuple):
-    scoring: str
+def _loss_gradient(ctx: Any, grad: Maybe, *_: None) -> tuple[Maybe]:
+    logits, ids, mask, load, factor = ctx.saved_tensors
+    return (None if grad is None else _loss_backward(ctx.spec, logits, ids, mask, load, factor, grad, *ctx.sizes),)
 
 
-def _save_loss(ctx: Any, spec: _Scoring, tensors: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> None:
-    ctx.mark_non_differentiable(outputs[1])
-    ctx.save_for_backward(*tensors, outputs[1])
-
-
-@operator(
-    "router_loss", Derivative(_save_loss, lambda ctx, grad, _: (_loss_backward(ctx.spec, *ctx.saved_tensors, grad),))
-)
+@operator("router_loss", ["tokens"], Derivative(_save_loss, _loss_gradient))
 def _router_loss(
-    backend: Backend, spec: _Scoring, logits: Tensor, ids: Tensor | None, mask: Tensor | None, load: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    dtype = torch.float64 if logits.dtype is torch.float64 else torch.float32
-    loss, factor = backend.empty(logits, (1,), dtype), backend.empty(logits, (1,), dtype)
-    backend.router_loss(LossInputs(spec.scoring, logits, ids, mask, load), loss, factor)
-    return loss, factor
+    backend: Backend, spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | None
+) -> Callable[[Tensor, Maybe, Maybe, int], tuple[Tensor, Tensor, Tensor]]:
+    """The loss, and for its gradient the factor and the load, which is empty without `ids`."""
+    launch = backend.router_loss(spec, logits, ids, mask)
+    count = None if ids is None else slot_counter(backend, Counting(logits.shape[-1], False), ids)
+    new_scalar = backend.allocator(logits.device, torch.promote_types(logits.dtype, torch.float32))
+    new_vector = backend.allocator(logits.device, int32)
+
+    def run(logits: Tensor, ids: Maybe, mask: Maybe, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+        loss, factor = new_scalar(()), new_scalar(())
+        load = None if count is None or ids is None else count(ids)
+        launch(tokens, logits, ids, mask, load, loss, factor)
+        return loss, factor, new_vector(0) if load is None else load
+
+    return run
 
 
-@operator("router_loss_backward")
+@operator("router_loss_backward", ["tokens"])
 def _loss_backward(
     backend: Backend,
-    spec: _Scoring,
-    logits: Tensor,
-    ids: Tensor | None,
-    mask: Tensor | None,
-    load: Tensor | None,
-    factor: Tensor,
-    grad: Tensor,
-) -> Tensor:
-    grad_logits = backend.empty(logits, logits.shape, logits.dtype)
-    backend.router_loss_backward(LossInputs(spec.scoring, logits, ids, mask, load), factor, grad, grad_logits)
-    return grad_logits
+    spec: LossSpec,
+    logits: Rows,
+    ids: Slots | None,
+    mask: Flat | None,
+    load: Fixed | None,
+    factor: Fixed,
+    grad: Fixed,
+) -> Callable[[Tensor, Maybe, Maybe, Maybe, Tensor, Tensor, int], Tensor]:
+    launch, is_matrix = backend.router_loss_backward(spec, logits, ids, mask), logits.ndim == 2
+    new_gradient = backend.allocator(logits.device, logits.dtype, logits.shape[-1])
+
+    def run(logits: Tensor, ids: Maybe, mask: Maybe, load: Maybe, factor: Tensor, grad: Tensor, tokens: int) -> Tensor:
+        grad_logits = new_gradient(tokens if is_matrix else logits.shape[:-1])
+        launch(tokens, logits, ids, mask, load, factor, grad, grad_logits)
+        return grad_logits
+
+    return run

@@ -1,35 +1,43 @@
-"""Turns a function over a back end into a PyTorch operator that costs as little as each call allows.
+"""Makes a PyTorch operator of a function that prepares a call on a back end.
 
-A call takes the shortest of three ways down:
+A call is prepared for the shortest of three ways down:
 
-    plain tensors                     straight to the back end
+    plain tensors                     straight to the back end's launch
     plain tensors, gradient required  through an autograd.Function
-    tracing, modes, tensor subclasses through the registered operator, torch.ops.moeroute.<name>
+    tracing, tools, tensor subclasses through the registered operator, torch.ops.moeroute.<name>
 """
 
 import functools
 import inspect
 import typing
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
+from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Parameter
 
-from moeroute.backends import forced, load, name_for, select
-from moeroute.runtime.checks import check_disjoint
-from moeroute.runtime.shortcut import Chore, abandon_recording, shortcut, step
+from moeroute.backends.protocol import Backend
+from moeroute.backends.selection import load, name_for
+from moeroute.ops.staging import staged
+from moeroute.runtime import private
+from moeroute.runtime.cache import forced, prepared
+from moeroute.runtime.checks import check_disjoint, needs_gradient, refuse_onnx_export
+from moeroute.runtime.errors import BackendUnavailable
+from moeroute.runtime.loading import when_imported
+from moeroute.runtime.metadata import operands_of
+
+Spec = TypeVar("Spec", bound=tuple[Any, ...])
+Metas = ParamSpec("Metas")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _LIBRARY = torch.library.Library("moeroute", "DEF")
 _SCHEMA_TYPES: dict[Any, str] = {
-    Tensor: "Tensor",
-    Tensor | None: "Tensor?",
     int: "SymInt",
-    int | None: "SymInt?",
     float: "float",
     bool: "bool",
     str: "str",
@@ -38,21 +46,21 @@ _SCHEMA_TYPES: dict[Any, str] = {
 }
 
 
-class NoOptions(typing.NamedTuple):
+class NoOptions(NamedTuple):
     """The spec of an operator that has none."""
 
 
 NO_OPTIONS = NoOptions()
 
 
-class Derivative(typing.NamedTuple):
+class Derivative(NamedTuple):
     """How to differentiate an operator.
 
-    `save(ctx, spec, tensors, outputs)` keeps what is needed; `ctx.spec` and `ctx.needs_input_grad`, which starts with
-    the tensors, are there already. `backward(ctx, *grads)` returns the gradients of the leading tensors.
+    `save(ctx, tensors, outputs)` keeps what is needed. `ctx.spec`, `ctx.sizes` and `ctx.needs_input_grad`, which starts
+    with the tensors, are there already. `backward(ctx, *grads)` returns the gradients of the leading tensors.
     """
 
-    save: Callable[..., None]
+    save: Callable[[Any, Sequence[Any], Any], None]
     backward: Callable[..., tuple[Tensor | None, ...]]
 
 
@@ -63,128 +71,168 @@ def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, 
 NO_DERIVATIVE = Derivative(lambda *_: None, _refuse_second_derivative)
 
 
-def operator(name: str, derivative: Derivative = NO_DERIVATIVE) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Decorate `run(backend, spec, *tensors)` to get `call(spec, *tensors, out=None)`.
+class Operator(Generic[Spec, Metas, Arguments, Result]):
+    """Made from `define(backend, spec, *metas) -> run`, where `run(*tensors, *sizes)` allocates and launches.
 
-    `spec` is a named tuple of plain values, and the schema comes from the annotations. `run` allocates with
-    `backend.empty` and reads only shapes, which makes it the fake implementation too. Where `run` has a keyword `out`,
-    `call` passes it on.
+    `spec` is a named tuple of the plain values that a launch is prepared for, and `sizes` names the integers that may
+    differ on every call. A last tensor called `out` may receive the result. Nothing here validates an argument.
     """
 
-    def decorate(run: Callable[..., Any]) -> Callable[..., Any]:
-        # A public function's own shortcut cannot serve autograd or the dispatcher. This one is built on first use.
-        quick = functools.cache(lambda: shortcut(run))
-        registered, direct_apply, transformed_apply = _register(name, run, quick, derivative)
+    def __init__(
+        self,
+        name: str,
+        define: Callable[Concatenate[Backend, Spec, Metas], Callable[Arguments, Result]],
+        sizes: Sequence[str],
+        derivative: Derivative,
+        flops: Callable[..., int] | None,
+    ) -> None:
+        self._define: Callable[..., Callable[..., Any]] = define
+        self._derivative, self._operands = derivative, operands_of(define)
+        self._inputs = len(self._operands) - (self._operands[-1].name == "out")
+        self._first_option = self._inputs + len(sizes)
+        signature = inspect.signature(define)
+        self._spec_type = [*signature.parameters.values()][1].annotation
+        layouts = [operand.layout for operand in self._operands]
+        self._call = prepared(self.prepare, layouts)
+        self._call_dispatched = prepared(self._prepare_dispatched, layouts)
+        self._register(name, sizes, typing.get_args(signature.return_annotation)[1], flops)
 
-        def through_dispatcher(spec: Any, tensors: Sequence[Any], out: Tensor | None) -> Any:
-            abandon_recording()
-            if forward_ad._current_level >= 0:
-                _refuse_tangents(tensors)
-            transformed = not is_dynamo_compiling() and _are_functorch_transforms_active()
-            result = (transformed_apply if transformed else registered)(*tensors, *_flatten(spec), forced.name)
-            return result if out is None else out.copy_(result)
+    def __call__(self, spec: Spec, /, *arguments: Arguments.args, **none: Arguments.kwargs) -> Result:
+        return self._call(spec, *arguments, **none)
 
-        def call(spec: Any, *tensors: Any, out: Tensor | None = None) -> Any:
-            if (
-                is_dynamo_compiling()
-                or _len_torch_dispatch_stack()
-                or _are_functorch_transforms_active()
-                or _is_tracing()
-                or forward_ad._current_level >= 0
-            ):
-                return through_dispatcher(spec, tensors, out)
-            differentiable = False
-            for tensor in (*tensors, out):
-                if tensor is not None:
-                    if not is_plain(tensor):
-                        return through_dispatcher(spec, tensors, out)
-                    differentiable = differentiable or tensor.requires_grad
-            backend = select(forced.name, tensors)
-            if differentiable and is_grad_enabled():
-                abandon_recording()
-                return direct_apply(*tensors, spec, backend)
-            if out is None:
-                return quick()(backend, spec, *tensors)
-            step(_claim, out, *tensors, kind=Chore)
-            return run(backend, spec, *tensors, out=out)
+    def prepare(self, spec: Spec, /, *metas: Metas.args, **none: Metas.kwargs) -> Callable[Arguments, Result]:
+        """For a `@prepared` function to call, so that one look-up serves both its checks and this."""
+        described: Sequence[Any] = metas
+        run: Callable[..., Any]
+        if is_dynamo_compiling() or private.is_watched() or not all(m is None or m.is_plain for m in described):
+            run = functools.partial(self._dispatch, spec)
+        elif needs_gradient(*described):
+            call = self._launch(forced.backend, spec, described), spec, _backend_for(forced.backend, spec, described)
+            run = lambda *arguments: self._apply_directly(*arguments, call)  # noqa: E731
+        else:
+            run = self._launch(forced.backend, spec, described)
+        return run
 
-        return call
+    def _launch(self, chosen: str | None, spec: Any, metas: Sequence[Any]) -> Callable[..., Any]:
+        def on(backend: str) -> Callable[..., Any]:
+            return staged(functools.partial(self._define, load(backend), spec), self._operands, metas)
 
-    return decorate
+        try:
+            run = on(name_for(metas[0].device, _backend_for(chosen, spec, metas)))
+        except BackendUnavailable as cause:
+            warnings.warn(f"moeroute is falling back on plain PyTorch, which is slower: {cause}", stacklevel=1)
+            run = on("reference")
+        inputs = self._inputs
+        if len(metas) == inputs or metas[inputs] is None:
+            return run
+
+        def run_into_out(*arguments: Any) -> Any:
+            check_disjoint(arguments[inputs], arguments[:inputs])
+            increment_version(arguments[inputs])  # So that autograd notices if it had saved `out`.
+            return run(*arguments)
+
+        return run_into_out
+
+    def _dispatch(self, spec: Any, *arguments: Any) -> Any:
+        tensors, sizes = arguments[: self._inputs], arguments[len(self._operands) :]
+        if private.may_have_tangents():
+            _refuse_tangents(tensors)
+        transformed = not is_dynamo_compiling() and private.is_transforming()
+        apply = self._apply_transformed if transformed else self._registered
+        result = apply(*tensors, *sizes, *_flatten(spec), forced.backend)
+        out = None if len(self._operands) == self._inputs else arguments[self._inputs]
+        return result if out is None else out.copy_(result)
+
+    def _prepare_dispatched(self, options: tuple[Any, ...], *metas: Any) -> Callable[..., Any]:
+        return self._launch(options[-1], _unflatten(self._spec_type, iter(options)), metas)
+
+    def _register(self, name: str, sizes: Sequence[str], result: Any, flops: Callable[..., int] | None) -> None:
+        """The registered operator takes the tensors, the sizes, the spec's values and the back end's name."""
+        inputs, first_option = self._inputs, self._first_option
+        no_out = (None,) * (len(self._operands) - inputs)
+        declared = [f"Tensor{'?' * operand.is_optional} {operand.name}" for operand in self._operands[:inputs]]
+        declared += [f"SymInt {size}" for size in sizes]
+        declared += [f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in _fields(self._spec_type)]
+        results = ", ".join(["Tensor"] * (len(typing.get_args(result)) or 1))
+        schema = f"{name}({', '.join(declared)}, str? backend) -> ({results})"
+        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+
+        def spec_in(values: Sequence[Any]) -> Any:
+            return _unflatten(self._spec_type, iter(values[first_option:]))
+
+        def compute(*values: Any) -> Any:
+            return self._call_dispatched(values[first_option:], *values[:inputs], *no_out, *values[inputs:first_option])
+
+        def fake(*values: Any) -> Any:
+            refuse_onnx_export()
+            tensors = (*values[:inputs], *no_out)
+            return self._define(load("shapes"), spec_in(values), *tensors)(*tensors, *values[inputs:first_option])
+
+        def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            tensors, ctx.sizes, ctx.spec = inputs[: self._inputs], inputs[self._inputs : first_option], spec_in(inputs)
+            ctx.backend = _backend_for(inputs[-1], ctx.spec, tensors)
+            self._derivative.save(ctx, tensors, output)
+
+        def forward(ctx: Any, *values: Any) -> Any:
+            *arguments, (launch, ctx.spec, ctx.backend) = values
+            ctx.sizes = arguments[len(self._operands) :]
+            output = launch(*arguments)
+            self._derivative.save(ctx, arguments[:inputs], output)
+            return output
+
+        def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+            outer, forced.backend = forced.backend, ctx.backend
+            try:
+                leading = self._derivative.backward(ctx, *grads)
+            finally:
+                forced.backend = outer
+            return leading + (None,) * (len(ctx.needs_input_grad) - len(leading))
+
+        _LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"moeroute::{name}", fake, lib=_LIBRARY)
+        torch.library.register_autograd(f"moeroute::{name}", backward, setup_context=setup_context, lib=_LIBRARY)
+        packet = getattr(torch.ops.moeroute, name)
+        self._registered = registered = packet.default
+        self._apply_directly = private.bare_apply(_function(name, forward=forward, backward=backward))
+        self._apply_transformed = _function(
+            name, forward=lambda *values: registered(*values), setup_context=setup_context, backward=backward
+        ).apply
+        if flops is not None:
+            count = lambda *values, **_: flops(*values[:inputs])  # noqa: E731
+            when_imported("torch.utils.flop_counter", lambda module: module.register_flop_formula(packet)(count))
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether a tensor's values are simply what its memory holds."""
-    if type(tensor) is not Tensor and type(tensor) is not Parameter:
-        return False
-    return _has_storage(tensor) and not (tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj())
+class _Decorator(NamedTuple):
+    name: str
+    sizes: Sequence[str]
+    derivative: Derivative
+    flops: Callable[..., int] | None
+
+    def __call__(
+        self, define: Callable[Concatenate[Backend, Spec, Metas], Callable[Arguments, Result]]
+    ) -> Operator[Spec, Metas, Arguments, Result]:
+        return Operator(self.name, define, self.sizes, self.derivative, self.flops)
 
 
-def _claim(out: Tensor, *inputs: Tensor | None) -> None:
-    check_disjoint(out, inputs)
-    torch._C._increment_version((out,))  # So that autograd notices if it had saved `out`.
+def operator(
+    name: str,
+    sizes: Sequence[str] = (),
+    derivative: Derivative = NO_DERIVATIVE,
+    flops: Callable[..., int] | None = None,
+) -> _Decorator:
+    """Make an `Operator`. `flops` takes the tensors' shapes, for `FlopCounterMode`."""
+    return _Decorator(name, sizes, derivative, flops)
+
+
+def _backend_for(chosen: str | None, spec: Any, tensors: Sequence[Any]) -> str | None:
+    """`chosen`, unless anything is float64, which only the reference computes in."""
+    dtypes = [*_flatten(spec), *(tensor.dtype for tensor in tensors if tensor is not None)]
+    return "reference" if any(dtype is torch.float64 for dtype in dtypes) else chosen
 
 
 def _refuse_tangents(tensors: Sequence[Tensor | None]) -> None:
     if any(tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         raise NotImplementedError("moeroute has no forward-mode derivatives")
-
-
-def _register(
-    name: str, run: Callable[..., Any], quick: Callable[[], Callable[..., Any]], derivative: Derivative
-) -> tuple[Any, Any, Any]:
-    """The registered operator, and the `apply` of two autograd.Functions: a cheap one, and one for torch.func."""
-    signature = inspect.signature(run)
-    _, spec_parameter, *parameters = (p for p in signature.parameters.values() if p.kind is not p.KEYWORD_ONLY)
-    spec_type, tensor_count = spec_parameter.annotation, len(parameters)
-    arguments = [(p.name, p.annotation) for p in parameters] + list(_fields(spec_type))
-    results = ", ".join(["Tensor"] * (len(typing.get_args(signature.return_annotation)) or 1))
-    declared = ", ".join(f"{_SCHEMA_TYPES[kind]} {argument}" for argument, kind in arguments)
-    _LIBRARY.define(f"{name}({declared}, str? backend) -> ({results})", tags=(torch.Tag.pt2_compliant_tag,))
-
-    def split(values: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
-        return _unflatten(spec_type, iter(values[tensor_count:])), values[:tensor_count]
-
-    def compute(*values: Any) -> Any:
-        spec, tensors = split(values)
-        return quick()(select(values[-1], tensors), spec, *tensors)
-
-    def fake(*values: Any) -> Any:
-        spec, tensors = split(values)
-        return run(load("shapes"), spec, *tensors)
-
-    def save(ctx: Any, spec: Any, tensors: Sequence[Any], backend_name: str | None, output: Any) -> None:
-        ctx.spec, ctx.backend_name = spec, name_for(backend_name, tensors)
-        derivative.save(ctx, spec, tensors, output)
-
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        outer, forced.name = forced.name, ctx.backend_name
-        try:
-            leading = derivative.backward(ctx, *grads)
-        finally:
-            forced.name = outer
-        return leading + (None,) * (len(ctx.needs_input_grad) - len(leading))
-
-    def forward(ctx: Any, *values: Any) -> Any:
-        *tensors, spec, backend = values
-        output = quick()(backend, spec, *tensors)
-        save(ctx, spec, tensors, forced.name, output)
-        return output
-
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        save(ctx, *split(inputs), inputs[-1], output)
-
-    qualified = f"moeroute::{name}"
-    _LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
-    torch.library.register_fake(qualified, fake, lib=_LIBRARY)
-    torch.library.register_autograd(qualified, backward, setup_context=setup_context, lib=_LIBRARY)
-    registered = getattr(torch.ops.moeroute, name).default
-    direct = _function(name, forward=forward, backward=backward)
-    transformed = _function(
-        name, forward=lambda *values: registered(*values), setup_context=setup_context, backward=backward
-    )
-    # Function.apply only adds the handling of torch.func.
-    return registered, super(torch.autograd.Function, direct).apply, transformed.apply
 
 
 def _function(name: str, **methods: Callable[..., Any]) -> Any:

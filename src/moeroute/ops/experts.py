@@ -1,43 +1,44 @@
-"""The experts between gate and output: fused where a back end can, and otherwise step by step."""
+"""The experts between gate and output: fused where that is possible, and otherwise step by step."""
 
-import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from moeroute.backends.protocol import ACTIVATIONS, Backend, PlanSpec, Window
+from moeroute.backends.protocol import ACTIVATIONS, Backend, PlanSpec
+from moeroute.backends.unfused import gated_activation
 from moeroute.ops.dispatch import operator
-from moeroute.ops.permutation import scatter_rows, sum_rows
-from moeroute.ops.plan import Plan, sort_by_expert
+from moeroute.ops.permute import scatter_rows
+from moeroute.ops.plan import Plan, plan_allocator, sort_by_expert
 from moeroute.ops.projection import Projection, project
+from moeroute.ops.unpermute import TopK, sum_rows
+from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     FLOATING,
+    INTEGER,
     MAX_EXPERTS,
+    MAX_INDEX,
     check_choice,
     check_int,
     check_matrix,
     check_shape,
-    check_slots,
+    check_storage,
     check_tensor,
+    count_tokens,
     needs_gradient,
+    wrong_shape,
 )
 from moeroute.runtime.errors import invalid
-from moeroute.runtime.shortcut import abandon_recording, shortcut
+from moeroute.runtime.metadata import Fixed, Meta, Rows, Slots, Strided
+from moeroute.runtime.private import is_plain
 
+Maybe = Tensor | None
 RowFunction = Callable[[Tensor], Tensor]
-
-ACTIVATION_FUNCTIONS: dict[str, RowFunction] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-}
+Activation = str | RowFunction
+MaybeFunction = RowFunction | None
 
 
-@shortcut
 def apply_experts(
     tokens: Tensor,
     expert_ids: Tensor,
@@ -67,108 +68,152 @@ def run_experts(
     weights: Tensor,
     up: Projection,
     down: Projection,
-    activation: str | RowFunction,
-    after: RowFunction | None = None,
+    activation: Activation,
+    after: MaybeFunction = None,
 ) -> Tensor:
     """Experts of any layout: the weighted sum of `after(down(activation(up(token))))`.
 
     A named activation is gated, with the gate half first. A callable maps the rows of `up` to those that `down` takes.
     """
-    experts = _check_shapes(tokens, expert_ids, weights, up, down, gated=isinstance(activation, str))
-    if dtype := autocast_dtype(tokens):
-        abandon_recording()
-        tokens, up, down = tokens.to(dtype), _cast(up, dtype), _cast(down, dtype)
-    for name, projection in ("gate_up_proj", up), ("down_proj", down):
-        for tensor in projection:
-            if tensor is not None and tensor.dtype != tokens.dtype:
-                raise invalid(name, f"{tokens.dtype} like the tokens", tensor.dtype)
-
-    plan = Plan._make(sort_by_expert(PlanSpec(0, experts, None, 1), expert_ids))
-    is_plain = after is None and up.bias is None and down.bias is None
-    if is_plain and isinstance(activation, str) and not needs_gradient(tokens, weights, up.weight, down.weight):
-        return _gated_experts(_Activation(activation), tokens, weights, up.weight, down.weight, *plan)
-    return _step_by_step(tokens, plan, weights, up, down, activation, after)
+    options = (activation if isinstance(activation, str) else None, after is not None, autocast_dtype(tokens))
+    return _prepare_experts(
+        options, tokens, expert_ids, weights, up.weight, up.bias, down.weight, down.bias, activation, after
+    )
 
 
 def autocast_dtype(tokens: Tensor) -> torch.dtype | None:
     """The type in which autocast has the experts work on `tokens`, or None where it does not apply."""
-    device_type = tokens.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type) and tokens.dtype is not torch.float64:
-        return torch.get_autocast_dtype(device_type)
-    return None
+    if not isinstance(tokens, Tensor) or tokens.is_meta or tokens.dtype is torch.float64:
+        return None
+    device_type = "cpu" if tokens.is_cpu else tokens.device.type
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
 
 
-def _cast(projection: Projection, dtype: torch.dtype) -> Projection:
-    return Projection(projection.weight.to(dtype), None if projection.bias is None else projection.bias.to(dtype))
+@prepared
+def _prepare_experts(
+    options: tuple[Any, ...],
+    tokens: Rows,
+    ids: Slots,
+    weights: Slots,
+    up: Strided,
+    up_bias: Fixed | None,
+    down: Strided,
+    down_bias: Fixed | None,
+) -> Callable[[Tensor, Tensor, Tensor, Tensor, Maybe, Tensor, Maybe, Activation, MaybeFunction], Tensor]:
+    name, has_after, autocast = options
+    _check_shapes(tokens, ids, weights, up, up_bias, down, down_bias, gated=name is not None)
+    casts = autocast is not None and any(
+        m is not None and m.dtype != autocast for m in (tokens, up, up_bias, down, down_bias)
+    )
+    for label, meta in ("gate_up_proj", up), ("gate_up_proj", up_bias), ("down_proj", down), ("down_proj", down_bias):
+        if not casts and meta is not None and meta.dtype != tokens.dtype:
+            raise invalid(label, f"{tokens.dtype} like the tokens", meta.dtype)
+    fused = None
+    is_simple = name is not None and not has_after and up_bias is None and down_bias is None
+    if is_simple and not casts and not needs_gradient(tokens, weights, up, down):
+        fused = _gated_experts.prepare(_Activation(name), tokens, ids, weights, up, down)
+
+    def run(
+        tokens: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        up: Tensor,
+        up_bias: Maybe,
+        down: Tensor,
+        down_bias: Maybe,
+        activation: Activation,
+        after: MaybeFunction,
+    ) -> Tensor:
+        count_tokens("expert_ids", ids, tokens)
+        if weights.shape != ids.shape:
+            raise wrong_shape("weights", weights, ids.shape)
+        if fused is not None:
+            return fused(tokens, ids, weights, up, down)
+        if not casts:
+            return _step_by_step(
+                tokens, ids, weights, Projection(up, up_bias), Projection(down, down_bias), activation, after
+            )
+        first = Projection(*_cast("gate_up_proj", autocast, up, up_bias))
+        second = Projection(*_cast("down_proj", autocast, down, down_bias))
+        return run_experts(_cast("tokens", autocast, tokens)[0], ids, weights, first, second, activation, after)
+
+    return run
+
+
+def _cast(name: str, dtype: torch.dtype, *tensors: Maybe) -> list[Any]:
+    for tensor in tensors:
+        if tensor is not None and not torch.compiler.is_dynamo_compiling() and is_plain(tensor):
+            check_storage(name, tensor)
+    return [None if tensor is None else tensor.to(dtype) for tensor in tensors]
 
 
 def _check_shapes(
-    tokens: Tensor, expert_ids: Tensor, weights: Tensor, up: Projection, down: Projection, gated: bool
-) -> int:
-    """Return the number of experts."""
+    tokens: Meta,
+    ids: Meta,
+    weights: Meta,
+    up: Meta,
+    up_bias: Meta | None,
+    down: Meta,
+    down_bias: Meta | None,
+    gated: bool,
+) -> None:
     _, hidden = check_matrix("tokens", tokens, FLOATING, "[T, H]")
-    check_shape("weights", weights, FLOATING, check_slots("expert_ids", expert_ids, tokens), tokens)
-    shape = check_tensor("gate_up_proj", up.weight, FLOATING, tokens)
+    _, k = check_matrix("expert_ids", ids, INTEGER, "[T, k]", tokens)
+    if check_matrix("weights", weights, FLOATING, "[T, k]", tokens)[1] != k:
+        raise wrong_shape("weights", weights, ids.shape)
+    shape = check_tensor("gate_up_proj", up, FLOATING, tokens)
     if len(shape) != 3 or shape[2] != hidden or (gated and shape[1] % 2):
-        raise invalid("gate_up_proj", f"of shape [E, 2I, {hidden}]", list(shape))
+        raise wrong_shape("gate_up_proj", up, ("E", "2I", hidden))
     experts = check_int("the number of experts", shape[0], 0, MAX_EXPERTS)
-    width = shape[1] // 2 if gated else check_tensor("down_proj", down.weight, FLOATING)[-1]
-    check_shape("down_proj", down.weight, FLOATING, (experts, hidden, width), tokens)
-    for name, bias, size in (
-        ("the bias of gate_up_proj", up.bias, shape[1]),
-        ("the bias of down_proj", down.bias, hidden),
-    ):
+    width = shape[1] // 2 if gated else check_tensor("down_proj", down, FLOATING)[-1]
+    check_shape("down_proj", down, FLOATING, (experts, hidden, width), tokens)
+    for name, bias, size in ("gate_up_proj", up_bias, shape[1]), ("down_proj", down_bias, hidden):
         if bias is not None:
-            check_shape(name, bias, FLOATING, (experts, size), tokens)
-    return experts
+            check_shape(f"the bias of {name}", bias, FLOATING, (experts, size), tokens)
 
 
 def _step_by_step(
     tokens: Tensor,
-    plan: Plan,
+    ids: Tensor,
     weights: Tensor,
     up: Projection,
     down: Projection,
-    activation: str | RowFunction,
-    after: RowFunction | None = None,
+    activation: Activation,
+    after: MaybeFunction,
 ) -> Tensor:
-    abandon_recording()
+    plan = Plan._make(sort_by_expert(PlanSpec(0, up.weight.shape[0]), ids, MAX_INDEX))
     if tokens.is_cpu and type(plan.offsets) is Tensor and not torch.compiler.is_compiling():
         plan = plan.trim()  # Free on a CPU, and most rows are unused on a rank with few experts.
-    window = Window(0, plan.row_to_slot.shape[0])
-    rows = project(scatter_rows(window, tokens, plan.slot_to_row, plan.row_to_slot, plan.offsets), up, plan.offsets)
+    (slot_to_row, row_to_slot, _, offsets), (count, k) = plan, ids.shape
+    used = row_to_slot.shape[0]
+    rows = project(scatter_rows(TopK(k), tokens, slot_to_row, row_to_slot, offsets, None, count, 0, used), up, offsets)
     if isinstance(activation, str):
-        gate, value = rows.chunk(2, -1)
-        rows = ACTIVATION_FUNCTIONS[activation](gate) * value
+        rows = gated_activation(activation, rows)
     else:
         rows = activation(rows).to(tokens.dtype)
-        check_shape("the activation's result", rows, None, (window.end, down.weight.shape[2]), tokens)
-    rows = project(rows, down, plan.offsets)
+        check_shape("the activation's result", rows, None, (used, down.weight.shape[2]), tokens)
+    rows = project(rows, down, offsets)
     if after is not None:
         rows = after(rows).to(tokens.dtype)
-        check_shape("the experts' output", rows, None, (window.end, tokens.shape[1]), tokens)
-    return sum_rows(window, rows, plan.slot_to_row, weights, plan.row_to_slot)
+        check_shape("the experts' output", rows, None, (used, tokens.shape[1]), tokens)
+    return sum_rows(TopK(k), rows, slot_to_row, weights, row_to_slot, None, count, 0, used)
 
 
 class _Activation(NamedTuple):
     activation: str
 
 
-@operator("gated_experts")
+@operator("gated_experts", flops=lambda tokens, ids, weights, gate_up, down: 6 * ids[0] * ids[1] * down[1] * down[2])
 def _gated_experts(
-    backend: Backend,
-    spec: _Activation,
-    tokens: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    slot_to_row: Tensor,
-    row_to_slot: Tensor,
-    counts: Tensor,
-    offsets: Tensor,
-) -> Tensor:
-    out = backend.gated_experts(spec.activation, tokens, weights, gate_up, down, slot_to_row, row_to_slot, offsets)
-    if out is not NotImplemented:
-        return out
-    plan = Plan(slot_to_row, row_to_slot, counts, offsets)
-    return _step_by_step(tokens, plan, weights, Projection(gate_up), Projection(down), spec.activation)
+    backend: Backend, spec: _Activation, tokens: Rows, ids: Slots, weights: Slots, gate_up: Strided, down: Strided
+) -> Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]:
+    planning = PlanSpec(0, down.shape[0])
+    make_plan, new_plan = backend.make_plan(planning, ids), plan_allocator(backend, planning, ids.device, ids.shape[1])
+    launch = backend.gated_experts(spec.activation, tokens, weights, gate_up, down)
+
+    def run(tokens: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        slot_to_row, row_to_slot, counts, offsets = new_plan(ids.shape[0], MAX_INDEX)
+        make_plan(MAX_INDEX, ids, slot_to_row, row_to_slot, counts, offsets)
+        return launch(tokens, weights, gate_up, down, slot_to_row, row_to_slot, offsets)
+
+    return run

@@ -1,31 +1,32 @@
 """The gate: each token's experts and their weights."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, int32
-from torch.compiler import is_dynamo_compiling
 
-from moeroute.backends.protocol import SCORINGS, Backend, GateSpec
+from moeroute.backends.protocol import SCORINGS, Backend, GateInputs, GateSpec
 from moeroute.ops.dispatch import Derivative, operator
+from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     BOOL,
     FLOATING,
     INTEGER,
     MAX_EXPERTS,
-    MAX_INDEX,
+    SLOTS,
     check_choice,
     check_count,
     check_flag,
     check_int,
+    check_logits,
     check_number,
     check_shape,
     check_tensor,
+    wrong_shape,
 )
 from moeroute.runtime.errors import invalid
-from moeroute.runtime.shortcut import shortcut
+from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots
 
 
 class Groups(NamedTuple):
@@ -41,7 +42,6 @@ class Choice(NamedTuple):
     expert_ids: Tensor
 
 
-@shortcut
 def gate(
     logits: Tensor,
     k: int,
@@ -70,65 +70,74 @@ def gate(
         expert_ids: [..., k], a recorded choice to replay. An id outside 0..E-1 becomes -1 with weight 0.
         dtype: of the weights; float32 by default, float64 for float64 logits.
     """
-    shape = check_tensor("logits", logits, FLOATING)
-    spec, logits, bias, mask, expert_ids = gate_arguments(
-        shape, logits, k, scoring, renormalize, scale, bias, groups, mask, expert_ids, dtype
-    )
-    if len(shape) == 2:
-        return Choice._make(_gate(spec, logits, bias, mask, expert_ids))
-    weights, ids = _gate(
-        spec,
-        logits.reshape(-1, shape[-1]),
-        bias,
-        None if mask is None else mask.reshape(-1),
-        None if expert_ids is None else expert_ids.reshape(-1, spec.k),
-    )
-    return Choice(weights.view(*shape[:-1], spec.k), ids.view(*shape[:-1], spec.k))
+    options: tuple[Any, ...] = (k, scoring, renormalize, scale, dtype)
+    return _prepare_gate(options if groups is None else options + as_groups(groups), logits, bias, mask, expert_ids)
 
 
-def gate_arguments(
-    shape: torch.Size,
-    logits: Tensor,
+@prepared
+def _prepare_gate(
+    options: tuple[Any, ...], logits: Rows, bias: Fixed | None, mask: Flat | None, replay: Slots | None
+) -> Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None], Choice]:
+    spec = check_gate(options, logits, bias, mask, replay)
+    experts, k, has_extras = logits.shape[-1], spec.k, not (bias is None and mask is None and replay is None)
+    choose = choose_experts.prepare(spec, logits, bias if replay is None else None, mask, replay)
+
+    def run(logits: Tensor, bias: Tensor | None, mask: Tensor | None, replay: Tensor | None) -> Choice:
+        tokens = logits.numel() // experts
+        check_count(SLOTS, tokens * k)
+        if has_extras:
+            bias = check_extras(k, logits, bias, mask, replay)
+        return Choice._make(choose(logits, bias, mask, replay, tokens))
+
+    return run
+
+
+def as_groups(groups: Any) -> tuple[Any, ...]:
+    if not isinstance(groups, tuple | list) or len(groups) != 3:
+        raise invalid("groups", "Groups(count, keep, top)", repr(groups))
+    return tuple(groups)
+
+
+def check_gate(
+    options: Sequence[Any], logits: Rows, bias: Fixed | None, mask: Flat | None, replay: Slots | None
+) -> GateSpec:
+    """Validate all that `check_extras` does not. `options` are k, scoring, renormalize, scale, dtype and any groups."""
+    k, scoring, renormalize, scale, dtype, *groups = options
+    experts = check_logits("logits", logits)
+    if dtype is None:
+        dtype = torch.float64 if logits.dtype is torch.float64 else torch.float32
+    spec = gate_spec(experts, k, scoring, renormalize, scale, groups or None, dtype)
+    if bias is not None:
+        check_shape("bias", bias, FLOATING, (experts,), logits)
+    if mask is not None:
+        check_tensor("mask", mask, BOOL, logits)
+    if replay is None:
+        return spec
+    check_tensor("expert_ids", replay, INTEGER, logits)
+    return GateSpec(spec.k, spec.scoring, spec.renormalize, spec.scale, 1, 1, 1, dtype)
+
+
+def check_extras(
+    k: int, logits: Tensor, bias: Tensor | None, mask: Tensor | None, replay: Tensor | None
+) -> Tensor | None:
+    """Validate the sizes of the optional tensors, and return the bias as the operator takes it."""
+    if mask is not None and mask.shape != logits.shape[:-1]:
+        raise wrong_shape("mask", mask, logits.shape[:-1])
+    if replay is None:
+        return bias.detach() if bias is not None and bias.requires_grad else bias
+    if replay.shape != (*logits.shape[:-1], k):
+        raise wrong_shape("expert_ids", replay, (*logits.shape[:-1], k))
+    return None
+
+
+def gate_spec(
+    experts: int,
     k: int,
     scoring: str,
     renormalize: bool,
     scale: float,
-    bias: Tensor | None,
-    groups: Groups | None,
-    mask: Tensor | None,
-    replay: Tensor | None,
-    dtype: torch.dtype | None,
-) -> tuple[GateSpec, Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """Validate the arguments of `gate`, and put them as a back end takes them."""
-    if not shape:
-        raise invalid("logits", "of shape [..., E]", [])
-    experts = shape[-1]
-    if dtype is None:
-        dtype = torch.float64 if logits.dtype is torch.float64 else torch.float32
-    if is_dynamo_compiling():
-        spec = gate_spec(experts, k, scoring, renormalize, scale, groups, dtype)
-    else:
-        try:
-            spec = _known_spec(experts, k, scoring, renormalize, scale, groups, dtype)
-        except TypeError:  # Not hashable: a symbolic size, or a mistake that deserves its own message.
-            spec = gate_spec(experts, k, scoring, renormalize, scale, groups, dtype)
-        elements = logits.numel()
-        if type(elements) is int and elements > MAX_INDEX:
-            check_count("the number of tokens times k", elements // experts * spec.k)
-    if bias is not None:
-        check_shape("bias", bias, FLOATING, (experts,), logits)
-        if bias.requires_grad:
-            bias = bias.detach()
-    if mask is not None:
-        check_shape("mask", mask, BOOL, shape[:-1], logits)
-    if replay is not None:
-        check_shape("expert_ids", replay, INTEGER, (*shape[:-1], spec.k), logits)
-        spec, bias = GateSpec(spec.k, scoring, spec.renormalize, spec.scale, 1, 1, 1, dtype), None
-    return spec, logits.double() if dtype is torch.float64 else logits, bias, mask, replay
-
-
-def gate_spec(
-    experts: int, k: int, scoring: str, renormalize: bool, scale: float, groups: Groups | None, dtype: torch.dtype
+    groups: Sequence[int] | None,
+    dtype: torch.dtype,
 ) -> GateSpec:
     """Validate the gate's options."""
     check_int("the number of experts", experts, 1, MAX_EXPERTS)
@@ -136,29 +145,23 @@ def gate_spec(
     check_choice("scoring", scoring, SCORINGS)
     if not isinstance(dtype, torch.dtype) or dtype not in FLOATING.members:
         raise invalid("dtype", FLOATING.description, repr(dtype))
-    grouping = (1, 1, 1) if groups is None else _check_groups(groups, experts, k)
+    grouping = (1, 1, 1) if groups is None else _check_groups(*as_groups(groups), experts, k)
     return GateSpec(k, scoring, check_flag("renormalize", renormalize), check_number("scale", scale), *grouping, dtype)
 
 
-# Checking the options again would take a third of a one-token call.
-_known_spec = functools.lru_cache(maxsize=1024, typed=True)(gate_spec)
-
-
-def _check_groups(groups: Groups, experts: int, k: int) -> tuple[int, int, int]:
-    if not isinstance(groups, tuple) or len(groups) != 3:
-        raise invalid("groups", "Groups(count, keep, top)", repr(groups))
-    count = check_int("groups.count", groups[0], 1, experts)
+def _check_groups(count: int, keep: int, top: int, experts: int, k: int) -> tuple[int, int, int]:
+    count = check_int("groups.count", count, 1, experts)
     if experts % count:
         raise invalid("groups.count", f"a divisor of the {experts} experts", count)
     size = experts // count
-    keep = check_int("groups.keep", groups[1], 1, count)
-    top = check_int("groups.top", groups[2], 1, min(2, size))
+    keep = check_int("groups.keep", keep, 1, count)
+    top = check_int("groups.top", top, 1, min(2, size))
     if k > keep * size:
         raise invalid("k", f"at most the {keep * size} experts of the kept groups", k)
     return (1, 1, 1) if keep == count else (count, keep, top)
 
 
-def save_choice(ctx: Any, spec: Any, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+def save_choice(ctx: Any, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     ctx.set_materialize_grads(False)  # Or autograd fills a tensor of zeros for each integer output.
     ctx.save_for_backward(tensors[0], outputs[1])
 
@@ -167,24 +170,45 @@ def logits_gradient(spec: GateSpec, grad_weights: Tensor | None, logits: Tensor,
     return (None if grad_weights is None else _gate_backward(spec, grad_weights, logits, ids),)
 
 
-@operator("gate", Derivative(save_choice, lambda ctx, grad, _: logits_gradient(ctx.spec, grad, *ctx.saved_tensors)))
-def _gate(
-    backend: Backend, spec: GateSpec, logits: Tensor, bias: Tensor | None, mask: Tensor | None, replay: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    shape = (logits.shape[0], spec.k)
-    weights, ids = backend.empty(logits, shape, spec.dtype), backend.empty(logits, shape, int32)
-    backend.gate(spec, logits, bias, mask, replay, weights, ids)
-    return weights, ids
+def _choice_backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None]:
+    return logits_gradient(ctx.spec, grad, *ctx.saved_tensors)
+
+
+@operator("gate", ["tokens"], Derivative(save_choice, _choice_backward))
+def choose_experts(
+    backend: Backend, spec: GateSpec, logits: Rows, bias: Fixed | None, mask: Flat | None, replay: Slots | None
+) -> Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None, int], tuple[Tensor, Tensor]]:
+    launch, is_matrix = backend.gate(spec, GateInputs(logits, bias, mask, replay)), logits.ndim == 2
+    new_weights, new_ids = (backend.allocator(logits.device, dtype, spec.k) for dtype in (spec.dtype, int32))
+
+    def run(
+        logits: Tensor, bias: Tensor | None, mask: Tensor | None, replay: Tensor | None, tokens: int
+    ) -> tuple[Tensor, Tensor]:
+        leading = tokens if is_matrix else logits.shape[:-1]
+        weights, ids = new_weights(leading), new_ids(leading)
+        launch(tokens, logits, bias, mask, replay, None, weights, ids, None)
+        return weights, ids
+
+    return run
 
 
 @operator("gate_backward")
-def _gate_backward(backend: Backend, spec: GateSpec, grad_weights: Tensor, logits: Tensor, ids: Tensor) -> Tensor:
-    grad_logits = backend.empty(logits, logits.shape, logits.dtype)
-    backend.gate_backward(spec, grad_weights, logits, ids, grad_logits)
-    return grad_logits
+def _gate_backward(
+    backend: Backend, spec: GateSpec, grad_weights: Slots, logits: Rows, ids: Slots
+) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    launch, experts, is_matrix = backend.gate_backward(spec, grad_weights, logits), logits.shape[-1], logits.ndim == 2
+    new_gradient = backend.allocator(logits.device, logits.dtype, experts)
+
+    def run(grad_weights: Tensor, logits: Tensor, ids: Tensor) -> Tensor:
+        tokens = logits.numel() // experts
+        grad_logits = new_gradient(tokens if is_matrix else logits.shape[:-1])
+        launch(tokens, grad_weights, logits, ids, grad_logits)
+        return grad_logits
+
+    return run
 
 
-def _save_finished(ctx: Any, spec: GateSpec, tensors: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> None:
+def _save_finished(ctx: Any, tensors: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> None:
     logits, finished = tensors
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(logits, outputs[1] if finished is None else None)
@@ -193,17 +217,22 @@ def _save_finished(ctx: Any, spec: GateSpec, tensors: Sequence[Tensor | None], o
 def _finished_backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None]:
     logits, ids = ctx.saved_tensors
     if ids is None:  # A finished token keeps its weights but its ids were overwritten.
-        _, ids = _gate(ctx.spec, logits.detach(), None, None, None)
+        _, ids = choose_experts(ctx.spec, logits.detach(), None, None, None, ctx.sizes[0])
     return logits_gradient(ctx.spec, grad, logits, ids)
 
 
-@operator("gate_with_rows", Derivative(_save_finished, _finished_backward))
+@operator("gate_with_rows", ["tokens"], Derivative(_save_finished, _finished_backward))
 def gate_with_rows(
-    backend: Backend, spec: GateSpec, logits: Tensor, finished: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
+    backend: Backend, spec: GateSpec, logits: Rows, finished: Flat | None
+) -> Callable[[Tensor, Tensor | None, int], tuple[Tensor, Tensor, Tensor]]:
     """The gate with CANN's `finished` input and `row_idx` output."""
-    shape = (logits.shape[0], spec.k)
-    weights = backend.empty(logits, shape, spec.dtype)
-    ids, row_idx = backend.empty(logits, shape, int32), backend.empty(logits, shape, int32)
-    backend.gate(spec, logits, None, None, None, weights, ids, finished, row_idx)
-    return weights, ids, row_idx
+    launch, is_matrix = backend.gate(spec, GateInputs(logits, finished=finished, has_row_idx=True)), logits.ndim == 2
+    new_weights, new_ids = (backend.allocator(logits.device, dtype, spec.k) for dtype in (spec.dtype, int32))
+
+    def run(logits: Tensor, finished: Tensor | None, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+        leading = tokens if is_matrix else logits.shape[:-1]
+        weights, ids, row_idx = new_weights(leading), new_ids(leading), new_ids(leading)
+        launch(tokens, logits, None, None, None, finished, weights, ids, row_idx)
+        return weights, ids, row_idx
+
+    return run

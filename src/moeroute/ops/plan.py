@@ -1,5 +1,6 @@
 """The plan: where each (token, choice) slot goes in the buffer that is sorted by expert."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -7,18 +8,22 @@ from torch import Tensor, int32
 
 from moeroute.backends.protocol import Backend, PlanSpec
 from moeroute.ops.dispatch import NoOptions, operator
+from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     INT32,
     INTEGER,
     MAX_EXPERTS,
     MAX_INDEX,
+    SLOTS,
     check_count,
     check_int,
     check_matrix,
     check_tensor,
 )
 from moeroute.runtime.errors import MISSING_TENSOR, ArgumentError, invalid
-from moeroute.runtime.shortcut import shortcut
+from moeroute.runtime.metadata import Flat, Meta, Slots
+
+PlanFields = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 class Plan(NamedTuple):
@@ -39,7 +44,6 @@ class Plan(NamedTuple):
         return Plan(self.slot_to_row, self.row_to_slot.narrow(0, 0, used), self.counts, self.offsets)  # type: ignore[arg-type]
 
 
-@shortcut
 def make_plan(
     expert_ids: Tensor,
     num_experts: int,
@@ -57,100 +61,143 @@ def make_plan(
         capacity: the most slots that an expert takes; later ones are skipped.
         align: pad each expert's run of rows to a multiple of this.
     """
-    tokens, k = check_matrix("expert_ids", expert_ids, INTEGER, "[T, k]")
-    num_experts = check_int("num_experts", num_experts, 1, MAX_EXPERTS)
-    return Plan._make(sort_by_expert(plan_spec(tokens * k, num_experts, local_experts, capacity, align), expert_ids))
+    options: tuple[Any, ...] = (num_experts, capacity is not None, align)
+    return _prepare_plan(options if local_experts is None else options + as_bounds(local_experts), expert_ids, capacity)
 
 
-def plan_spec(slots: int, experts: int, local_experts: range | None, capacity: int | None, align: int) -> PlanSpec:
-    """Validate the plan's options."""
-    check_count("the number of tokens times k", slots)
-    first, stop = 0, experts
-    if local_experts is not None:
-        if not isinstance(local_experts, range) or local_experts.step != 1:
-            raise invalid("local_experts", "a range with step 1", repr(local_experts))
-        first, stop = local_experts.start, local_experts.stop
-        if not 0 <= first <= stop <= experts:
-            raise invalid("local_experts", f"within range(0, {experts})", local_experts)
-    if capacity is not None:
-        capacity = min(check_int("capacity", capacity, 0, 2**63 - 1), MAX_INDEX)
-    spec = PlanSpec(first, stop - first, capacity, check_int("align", align, 1))
-    if align != 1:
-        check_count("the number of rows after padding to align", _most_rows(spec, slots))
-    return spec
+@prepared
+def _prepare_plan(options: tuple[Any, ...], ids: Slots) -> Callable[[Tensor, int | None], Plan]:
+    check_matrix("expert_ids", ids, INTEGER, "[T, k]")
+    spec = plan_spec(check_int("num_experts", options[0], 1, MAX_EXPERTS), options[1:])
+    sort = sort_by_expert.prepare(spec, ids)
+    return lambda ids, capacity: Plan._make(sort(ids, check_plan_sizes(spec, ids.numel(), capacity)))
 
 
-def _most_rows(spec: PlanSpec, slots: int) -> int:
-    _, experts, capacity, align = spec
+def as_bounds(local_experts: Any) -> tuple[int, int]:
+    if not isinstance(local_experts, range) or local_experts.step != 1:
+        raise invalid("local_experts", "a range with step 1", repr(local_experts))
+    return local_experts.start, local_experts.stop
+
+
+def plan_spec(experts: int, options: Sequence[Any]) -> PlanSpec:
+    """Validate the options: whether there is a capacity, align, and any bounds of the local experts."""
+    has_capacity, align, *bounds = options
+    first, stop = bounds or (0, experts)
+    if not 0 <= first <= stop <= experts:
+        raise invalid("local_experts", f"within range(0, {experts})", range(first, stop))
+    return PlanSpec(first, stop - first, has_capacity, check_int("align", align, 1))
+
+
+def check_plan_sizes(spec: PlanSpec, slots: int, capacity: int | None) -> int:
+    """Return the capacity as the operator takes it."""
+    check_count(SLOTS, slots)
+    capacity = MAX_INDEX if capacity is None else min(check_int("capacity", capacity, 0, 2**63 - 1), MAX_INDEX)
+    if spec.align != 1:
+        check_count("the number of rows after padding to align", _most_rows(spec, slots, capacity))
+    return capacity
+
+
+def _most_rows(spec: PlanSpec, slots: int, capacity: int) -> int:
+    _, experts, has_capacity, align = spec
     rows: Any = slots  # Symbolic while tracing.
     if align != 1:
         rows = (slots + torch.sym_min(experts, slots) * (align - 1)) // align * align
-    if capacity is not None:
+    if has_capacity:
         rows = torch.sym_min(rows, experts * ((capacity + align - 1) // align * align))
     return rows
 
 
-def empty_plan(backend: Backend, spec: PlanSpec, ids: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    tokens, k = ids.shape
-    return (
-        backend.empty(ids, (tokens, k), int32),
-        backend.empty(ids, (_most_rows(spec, tokens * k),), int32),
-        backend.empty(ids, (spec.experts,), int32),
-        backend.empty(ids, (spec.experts,), int32),
-    )
+def plan_allocator(backend: Backend, spec: PlanSpec, device: torch.device, k: int) -> Callable[[int, int], PlanFields]:
+    """Takes T and the capacity."""
+    new_matrix, new_vector = backend.allocator(device, int32, k), backend.allocator(device, int32)
+    experts, has_a_row_per_slot = spec.experts, spec.align == 1 and not spec.has_capacity
+
+    def allocate(tokens: int, capacity: int) -> PlanFields:
+        rows = tokens * k if has_a_row_per_slot else _most_rows(spec, tokens * k, capacity)
+        return new_matrix(tokens), new_vector(rows), new_vector(experts), new_vector(experts)
+
+    return allocate
 
 
-def check_plan(plan: Any, like: Tensor) -> tuple[int, int, int]:
-    """Return T, k and R. Users can build a plan themselves, so nothing about it is taken on trust."""
-    if not isinstance(plan, Plan):
-        if plan is None:
-            raise ArgumentError("plan must be a Plan, but was None", MISSING_TENSOR)
-        raise invalid("plan", "a Plan", type(plan).__name__)
-    tokens, k = check_matrix("plan.slot_to_row", plan.slot_to_row, INT32, "[T, k]", like)
-    rows = check_vector("plan.row_to_slot", plan.row_to_slot, like)
-    check_count("the number of slots", tokens * k)
-    check_count("the number of rows", rows)
-    return tokens, k, rows
+def not_a_plan(value: Any) -> ArgumentError:
+    if value is None:
+        return ArgumentError("plan must be a Plan, but was None", MISSING_TENSOR)
+    return invalid("plan", "a Plan", type(value).__name__)
 
 
-def check_vector(name: str, value: Tensor, like: Tensor) -> int:
+def check_plan(slot_to_row: Slots, row_to_slot: Flat, like: Meta) -> int:
+    """Return k. Users can build a plan themselves, so nothing about it is taken on trust."""
+    _, k = check_matrix("plan.slot_to_row", slot_to_row, INT32, "[T, k]", like)
+    check_vector("plan.row_to_slot", row_to_slot, like)
+    return k
+
+
+def check_vector(name: str, value: Meta | None, like: Meta) -> None:
     shape = check_tensor(name, value, INT32, like)
     if len(shape) != 1:
         raise invalid(name, "one-dimensional", list(shape))
-    return shape[0]
 
 
-@operator("make_plan")
-def sort_by_expert(backend: Backend, spec: PlanSpec, ids: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    fields = empty_plan(backend, spec, ids)
-    backend.make_plan(spec, ids, *fields)
-    return fields
+@operator("make_plan", ["capacity"])
+def sort_by_expert(backend: Backend, spec: PlanSpec, ids: Slots) -> Callable[[Tensor, int], PlanFields]:
+    launch, new_plan = backend.make_plan(spec, ids), plan_allocator(backend, spec, ids.device, ids.shape[1])
+
+    def run(ids: Tensor, capacity: int) -> PlanFields:
+        slot_to_row, row_to_slot, counts, offsets = fields = new_plan(ids.shape[0], capacity)
+        launch(capacity, ids, slot_to_row, row_to_slot, counts, offsets)
+        return fields
+
+    return run
 
 
-@operator("sort_slots")
-def sort_slots(backend: Backend, spec: NoOptions, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """`slot_to_row` and `row_to_slot` for ids with no known bound. No slot is skipped: negative ids sort last."""
-    tokens, k = ids.shape
-    slot_to_row, row_to_slot = backend.empty(ids, (tokens, k), int32), backend.empty(ids, (tokens * k,), int32)
-    backend.sort_slots(ids, slot_to_row, row_to_slot)
-    return slot_to_row, row_to_slot
+def slot_sorter(backend: Backend, spec: NoOptions, ids: Slots) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """A flat `slot_to_row` and `row_to_slot` for ids with no known bound. No slot is skipped: negative ids go last."""
+    launch, new_vector = backend.sort_slots(ids), backend.allocator(ids.device, int32)
+
+    def run(ids: Tensor) -> tuple[Tensor, Tensor]:
+        slots = ids.numel()
+        slot_to_row, row_to_slot = new_vector(slots), new_vector(slots)
+        launch(ids, slot_to_row, row_to_slot)
+        return slot_to_row, row_to_slot
+
+    return run
 
 
-def count_ids(name: str, ids: Tensor, experts: int, running: bool) -> Tensor:
-    """For each expert, how many of `ids`, of any shape, name it; or with `running`, name it or an earlier one."""
-    shape = check_tensor(name, ids, INTEGER)
-    check_count(f"the number of {name}", ids.numel())
-    return _count_slots(_Counting(experts, running), ids if len(shape) == 2 else ids.reshape(-1, 1))
+sort_slots = operator("sort_slots")(slot_sorter)
 
 
-class _Counting(NamedTuple):
+@prepared
+def count_ids(options: tuple[Any, ...], ids: Slots) -> Callable[[Tensor], Tensor]:
+    """For each expert, how many of `ids`, of any shape, name it; or in a running count, name it or an earlier one.
+
+    The options are the names of the two arguments, the number of experts and whether the count is running.
+    """
+    ids_name, experts_name, experts, running = options
+    check_tensor(ids_name, ids, INTEGER)
+    count = _count_slots.prepare(Counting(check_int(experts_name, experts, 1, MAX_EXPERTS), running), ids)
+    description = f"the number of {ids_name}"
+
+    def run(ids: Tensor) -> Tensor:
+        check_count(description, ids.numel())
+        return count(ids)
+
+    return run
+
+
+class Counting(NamedTuple):
     experts: int
     running: bool
 
 
-@operator("count_slots")
-def _count_slots(backend: Backend, spec: _Counting, ids: Tensor) -> Tensor:
-    counts = backend.empty(ids, (spec.experts,), int32)
-    totals = backend.empty(ids, (spec.experts,), int32) if spec.running else None
-    backend.count_slots(ids, counts, totals)
-    return counts if totals is None else totals
+def slot_counter(backend: Backend, spec: Counting, ids: Slots) -> Callable[[Tensor], Tensor]:
+    launch, new_vector = backend.count_slots(spec.experts, spec.running, ids), backend.allocator(ids.device, int32)
+
+    def run(ids: Tensor) -> Tensor:
+        counts = new_vector(spec.experts)
+        launch(ids, counts)
+        return counts
+
+    return run
+
+
+_count_slots = operator("count_slots")(slot_counter)

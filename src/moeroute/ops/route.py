@@ -1,16 +1,20 @@
 """Gate and plan in one call."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, int32
 
-from moeroute.backends.protocol import Backend, RouteSpec
+from moeroute.backends.protocol import Backend, GateInputs, GateSpec, PlanSpec
 from moeroute.ops.dispatch import Derivative, operator
-from moeroute.ops.gate import Groups, gate_arguments, logits_gradient, save_choice
-from moeroute.ops.plan import Plan, empty_plan, plan_spec
+from moeroute.ops.gate import Groups, as_groups, check_extras, check_gate, logits_gradient, save_choice
+from moeroute.ops.plan import Plan, as_bounds, check_plan_sizes, plan_allocator, plan_spec
+from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import FLOATING, check_matrix
-from moeroute.runtime.shortcut import shortcut
+from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots
+
+_Results = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 class Route(NamedTuple):
@@ -19,7 +23,6 @@ class Route(NamedTuple):
     plan: Plan
 
 
-@shortcut
 def route(
     logits: Tensor,
     k: int,
@@ -37,23 +40,55 @@ def route(
     align: int = 1,
 ) -> Route:
     """`gate` and then `make_plan` on `logits` [T, E], with their options and results, in fewer launches."""
-    shape = check_matrix("logits", logits, FLOATING, "[T, E]")
-    gating, logits, bias, mask, expert_ids = gate_arguments(
-        shape, logits, k, scoring, renormalize, scale, bias, groups, mask, expert_ids, dtype
-    )
-    planning = plan_spec(shape[0] * gating.k, shape[1], local_experts, capacity, align)
-    results = _route(RouteSpec(gating, planning), logits, bias, mask, expert_ids)
-    return Route(results[0], results[1], Plan._make(results[2:]))
+    gating = (k, scoring, renormalize, scale, dtype, *(() if groups is None else as_groups(groups)))
+    planning = (capacity is not None, align, *(() if local_experts is None else as_bounds(local_experts)))
+    return _prepare_route((len(gating), *gating, *planning), logits, bias, mask, expert_ids, capacity)
 
 
-@operator(
-    "route", Derivative(save_choice, lambda ctx, grad, *_: logits_gradient(ctx.spec.gate, grad, *ctx.saved_tensors))
-)
+@prepared
+def _prepare_route(
+    options: tuple[Any, ...], logits: Rows, bias: Fixed | None, mask: Flat | None, replay: Slots | None
+) -> Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None, int | None], Route]:
+    _, experts = check_matrix("logits", logits, FLOATING, "[T, E]")
+    gating = check_gate(options[1 : 1 + options[0]], logits, bias, mask, replay)
+    planning = plan_spec(experts, options[1 + options[0] :])
+    k, has_extras = gating.k, not (bias is None and mask is None and replay is None)
+    choose = _route.prepare(_RouteSpec(gating, planning), logits, bias if replay is None else None, mask, replay)
+
+    def run(
+        logits: Tensor, bias: Tensor | None, mask: Tensor | None, replay: Tensor | None, capacity: int | None
+    ) -> Route:
+        tokens = logits.shape[0]
+        if has_extras:
+            bias = check_extras(k, logits, bias, mask, replay)
+        results = choose(logits, bias, mask, replay, tokens, check_plan_sizes(planning, tokens * k, capacity))
+        return Route._make((results[0], results[1], Plan._make(results[2:])))
+
+    return run
+
+
+class _RouteSpec(NamedTuple):
+    gate: GateSpec
+    plan: PlanSpec
+
+
+def _route_backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None]:
+    return logits_gradient(ctx.spec.gate, grad, *ctx.saved_tensors)
+
+
+@operator("route", ["tokens", "capacity"], Derivative(save_choice, _route_backward))
 def _route(
-    backend: Backend, spec: RouteSpec, logits: Tensor, bias: Tensor | None, mask: Tensor | None, replay: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    shape = (logits.shape[0], spec.gate.k)
-    weights, ids = backend.empty(logits, shape, spec.gate.dtype), backend.empty(logits, shape, int32)
-    results = (weights, ids, *empty_plan(backend, spec.plan, ids))
-    backend.route(spec, logits, bias, mask, replay, *results)
-    return results
+    backend: Backend, spec: _RouteSpec, logits: Rows, bias: Fixed | None, mask: Flat | None, replay: Slots | None
+) -> Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None, int, int], _Results]:
+    launch, k = backend.route(spec.gate, spec.plan, GateInputs(logits, bias, mask, replay)), spec.gate.k
+    new_weights, new_ids = (backend.allocator(logits.device, dtype, k) for dtype in (spec.gate.dtype, int32))
+    new_plan = plan_allocator(backend, spec.plan, logits.device, k)
+
+    def run(
+        logits: Tensor, bias: Tensor | None, mask: Tensor | None, replay: Tensor | None, tokens: int, capacity: int
+    ) -> _Results:
+        weights, ids, plan = new_weights(tokens), new_ids(tokens), new_plan(tokens, capacity)
+        launch(tokens, capacity, logits, bias, mask, replay, weights, ids, plan)
+        return weights, ids, *plan
+
+    return run

@@ -14,3 +14,7 @@ class ArgumentError(ValueError):
 
 def invalid(name: str, requirement: str, actual: object) -> ArgumentError:
     return ArgumentError(f"{name} must be {requirement}, but was {actual}")
+
+
+class BackendUnavailable(RuntimeError):
+    """A back end cannot build its kernels on this installation."""

@@ -1,24 +1,22 @@
 """Plain PyTorch: the specification of the kernels, and the back end for float64 and for other devices."""
 
-import torch
-from torch import Tensor
-
 from moeroute.backends.reference.experts import gated_experts, grouped_linear, grouped_outer, router_logits
 from moeroute.backends.reference.gate import gate, gate_backward
 from moeroute.backends.reference.loss import router_loss, router_loss_backward
 from moeroute.backends.reference.permute import permute
-from moeroute.backends.reference.plan import count_slots, link_slots, make_plan, route, sort_slots
+from moeroute.backends.reference.plan import count_slots, invert_index, make_plan, route, sort_slots
 from moeroute.backends.reference.unpermute import unpermute, unpermute_backward
+from moeroute.runtime.memory import allocator
 
 __all__ = [
+    "allocator",
     "count_slots",
-    "empty",
     "gate",
     "gate_backward",
     "gated_experts",
     "grouped_linear",
     "grouped_outer",
-    "link_slots",
+    "invert_index",
     "make_plan",
     "permute",
     "route",
@@ -29,7 +27,3 @@ __all__ = [
     "unpermute",
     "unpermute_backward",
 ]
-
-
-def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return like.new_empty(shape, dtype=dtype)

@@ -1,25 +1,44 @@
 """The experts' products, one matmul per expert. Reading the offsets waits for the device."""
 
 from collections.abc import Iterator
-from types import NotImplementedType
 
 import torch
 from torch import Tensor
 
-from moeroute.runtime.shortcut import abandon_recording
+from moeroute.backends import unfused
+from moeroute.backends.protocol import ExpertsLaunch, GroupedLinearLaunch, GroupedOuterLaunch, RouterLogitsLaunch
+from moeroute.backends.reference.launch import launch_of
+from moeroute.backends.reference.permute import permute
+from moeroute.backends.reference.unpermute import unpermute
+from moeroute.runtime.memory import Allocator, allocator
+from moeroute.runtime.metadata import Fixed, Rows, Slots, Strided
+
+
+def grouped_linear(rows: Rows, matrices: Strided, bias: Fixed | None) -> GroupedLinearLaunch:
+    return launch_of(_grouped_linear, allocator(rows.device, rows.dtype, matrices.shape[1]))
+
+
+def grouped_outer(experts: int, left: Rows, right: Rows) -> GroupedOuterLaunch:
+    return launch_of(_grouped_outer, None)
+
+
+def router_logits(tokens: Rows, weight: Strided) -> RouterLogitsLaunch:
+    return launch_of(_router_logits, None)
+
+
+def gated_experts(activation: str, tokens: Rows, weights: Slots, gate_up: Strided, down: Strided) -> ExpertsLaunch:
+    return unfused.gated_experts(permute, grouped_linear, unpermute, activation, tokens, weights, gate_up, down)
 
 
 def _runs(offsets: Tensor) -> Iterator[tuple[int, slice]]:
-    abandon_recording()  # Other back ends fall back on this module, with outputs that they have reported.
     ends = offsets.tolist()
     return enumerate(map(slice, [0, *ends], ends))
 
 
-def grouped_linear(
-    rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets: Tensor, out: Tensor | None = None
+def _grouped_linear(
+    new_rows: Allocator, rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets: Tensor
 ) -> Tensor:
-    out = rows.new_empty(rows.shape[0], matrices.shape[1]) if out is None else out
-    run = slice(0, 0)
+    out, run = new_rows(rows.shape[0]), slice(0, 0)
     for expert, run in _runs(offsets):
         if run.start == run.stop:
             continue
@@ -31,17 +50,10 @@ def grouped_linear(
     return out
 
 
-def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor, out: Tensor | None = None) -> Tensor:
-    out = left.new_empty(offsets.shape[0], left.shape[1], right.shape[1]) if out is None else out
+def _grouped_outer(_: None, left: Tensor, right: Tensor, offsets: Tensor, out: Tensor) -> None:
     for expert, run in _runs(offsets):
         torch.mm(left[run].T, right[run], out=out[expert])
-    return out
 
 
-def router_logits(tokens: Tensor, weight: Tensor, out: Tensor) -> None:
-    abandon_recording()
+def _router_logits(_: None, tokens: Tensor, weight: Tensor, out: Tensor) -> None:
     torch.mm(tokens.to(out.dtype), weight.to(out.dtype).T, out=out)
-
-
-def gated_experts(activation: str, *tensors: Tensor) -> Tensor | NotImplementedType:
-    return NotImplemented

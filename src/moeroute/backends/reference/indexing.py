@@ -2,14 +2,12 @@
 
 from torch import Tensor
 
-from moeroute.backends.protocol import Window
 
-
-def locate(window: Window, index: Tensor) -> tuple[Tensor, Tensor]:
+def locate(start: int, end: int, index: Tensor) -> tuple[Tensor, Tensor]:
     """The row that each index names, or the one just past the window where it names none; and where it names one."""
     index = index.long()
-    named = (index >= window.start) & (index < window.end)
-    return (index - window.start).where(named, window.end - window.start), named
+    named = (index >= start) & (index < end)
+    return (index - start).where(named, end - start), named
 
 
 def add_at(totals: Tensor, index: Tensor, terms: Tensor) -> Tensor:

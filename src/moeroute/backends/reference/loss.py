@@ -3,38 +3,67 @@
 import torch
 from torch import Tensor
 
-from moeroute.backends.protocol import RENORMALIZE_EPSILON, LossInputs
+from moeroute.backends.protocol import RENORMALIZE_EPSILON, LossBackwardLaunch, LossLaunch, LossSpec
+from moeroute.backends.reference.launch import launch_of
 from moeroute.backends.reference.scores import all_scores, scores_backward, widest_float
+from moeroute.runtime.metadata import Flat, Rows, Slots
 
 
-def router_loss(inputs: LossInputs, loss: Tensor, factor: Tensor) -> None:
-    logits = inputs.logits.to(widest_float(inputs.logits))
-    if inputs.load is None:
+def router_loss(spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | None) -> LossLaunch:
+    return launch_of(_loss, spec)
+
+
+def router_loss_backward(spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | None) -> LossBackwardLaunch:
+    return launch_of(_loss_backward, spec)
+
+
+def _loss(
+    spec: LossSpec,
+    tokens: int,
+    logits: Tensor,
+    ids: Tensor | None,
+    mask: Tensor | None,
+    load: Tensor | None,
+    loss: Tensor,
+    factor: Tensor,
+) -> None:
+    logits = logits.to(widest_float(logits))
+    if load is None:
         terms = logits.logsumexp(-1).square()
     else:
-        scores = all_scores(logits, inputs.scoring)
-        terms = (scores * inputs.load).sum(-1) / (scores.sum(-1) + RENORMALIZE_EPSILON)
-    real = _real_tokens(inputs)
+        scores = all_scores(logits, spec.scoring)
+        terms = (scores * load).sum(-1) / (scores.sum(-1) + RENORMALIZE_EPSILON)
+    real = _real_tokens(logits, ids, mask)
     share = real.sum(dtype=terms.dtype).clamp_(min=1).reciprocal_()
-    if inputs.load is not None:
-        share *= inputs.load.shape[0] / inputs.load.sum(dtype=terms.dtype).clamp_(min=1)
+    if load is not None:
+        share *= load.shape[0] / load.sum(dtype=terms.dtype).clamp_(min=1)
     factor.copy_(share)
     loss.copy_(terms.where(real, 0).sum() * share)
 
 
-def router_loss_backward(inputs: LossInputs, factor: Tensor, grad: Tensor, grad_logits: Tensor) -> None:
-    logits = inputs.logits.to(widest_float(inputs.logits))
-    scores = all_scores(logits, inputs.scoring)
-    if inputs.load is None:
+def _loss_backward(
+    spec: LossSpec,
+    tokens: int,
+    logits: Tensor,
+    ids: Tensor | None,
+    mask: Tensor | None,
+    load: Tensor | None,
+    factor: Tensor,
+    grad: Tensor,
+    grad_logits: Tensor,
+) -> None:
+    logits = logits.to(widest_float(logits))
+    scores = all_scores(logits, spec.scoring)
+    if load is None:
         result = 2 * logits.logsumexp(-1, keepdim=True) * scores
     else:
-        mass = scores.sum(-1, keepdim=True) + RENORMALIZE_EPSILON
-        centre = (scores * inputs.load).sum(-1, keepdim=True) / mass
-        result = scores_backward((inputs.load - centre) / mass, logits, scores, inputs.scoring)
-    grad_logits.copy_((result * factor * grad).where(_real_tokens(inputs)[:, None], 0))
+        total = scores.sum(-1, keepdim=True) + RENORMALIZE_EPSILON
+        centre = (scores * load).sum(-1, keepdim=True) / total
+        result = scores_backward((load - centre) / total, logits, scores, spec.scoring)
+    grad_logits.copy_((result * factor * grad).where(_real_tokens(logits, ids, mask)[..., None], 0))
 
 
-def _real_tokens(inputs: LossInputs) -> Tensor:
-    if inputs.ids is not None:
-        return (inputs.ids.long() != -1).any(-1)
-    return inputs.logits.new_ones(inputs.logits.shape[0], dtype=torch.bool) if inputs.mask is None else inputs.mask
+def _real_tokens(logits: Tensor, ids: Tensor | None, mask: Tensor | None) -> Tensor:
+    if ids is not None:
+        return (ids != -1).any(-1)
+    return logits.new_ones(logits.shape[:-1], dtype=torch.bool) if mask is None else mask

@@ -3,17 +3,30 @@
 import torch
 from torch import Tensor
 
-from moeroute.backends.protocol import Window
+from moeroute.backends.protocol import PermuteLaunch
 from moeroute.backends.reference.indexing import locate
+from moeroute.backends.reference.launch import launch_of
+from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots
 
 
-def permute(
-    window: Window, tokens: Tensor, index: Tensor, row_to_slot: Tensor | None, offsets: Tensor | None, out: Tensor
+def permute(k: int, tokens: Rows, index: Slots, row_to_slot: Flat | None, offsets: Fixed | None) -> PermuteLaunch:
+    return launch_of(_permute, k)
+
+
+def _permute(
+    k: int,
+    count: int,
+    start: int,
+    end: int,
+    tokens: Tensor,
+    index: Tensor,
+    row_to_slot: Tensor | None,
+    offsets: Tensor | None,
+    out: Tensor,
 ) -> None:
     if out.numel() == 0:
         return
-    count, k = index.shape
-    target, _ = locate(window, index.flatten())
+    target, _ = locate(start, end, index.flatten())
     owners = torch.arange(count, device=out.device).repeat_interleave(k, output_size=count * k)
     source = target.new_full((out.shape[0] + 1,), count).scatter_(0, target, owners)[:-1]
     # As bytes, because float8 has few operators. The appended token of zeros fills the rows that no slot names.

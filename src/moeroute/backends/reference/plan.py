@@ -1,22 +1,60 @@
-"""Sorting, counting and linking slots."""
+"""Sorting, counting and inverting indices."""
 
 import torch
 from torch import Tensor
 
-from moeroute.backends.protocol import PlanSpec, RouteSpec, Window
+from moeroute.backends import unfused
+from moeroute.backends.protocol import (
+    CountLaunch,
+    GateInputs,
+    GateSpec,
+    InvertIndexLaunch,
+    PlanLaunch,
+    PlanSpec,
+    RouteLaunch,
+    SortLaunch,
+)
 from moeroute.backends.reference.gate import gate
 from moeroute.backends.reference.indexing import locate
+from moeroute.backends.reference.launch import launch_of
+from moeroute.runtime.metadata import Flat, Slots
 
 
-def make_plan(
-    spec: PlanSpec, ids: Tensor, slot_to_row: Tensor, row_to_slot: Tensor, counts: Tensor, offsets: Tensor
+def make_plan(spec: PlanSpec, ids: Slots) -> PlanLaunch:
+    return launch_of(_make_plan, spec)
+
+
+def route(gating: GateSpec, planning: PlanSpec, inputs: GateInputs) -> RouteLaunch:
+    return unfused.route(gate(gating, inputs), launch_of(_make_plan, planning))
+
+
+def count_slots(experts: int, running: bool, ids: Flat) -> CountLaunch:
+    return launch_of(_count_slots, running)
+
+
+def sort_slots(ids: Slots) -> SortLaunch:
+    return launch_of(_sort_slots, None)
+
+
+def invert_index(index: Slots) -> InvertIndexLaunch:
+    return launch_of(_invert_index, None)
+
+
+def _make_plan(
+    spec: PlanSpec,
+    capacity: int,
+    ids: Tensor,
+    slot_to_row: Tensor,
+    row_to_slot: Tensor,
+    counts: Tensor,
+    offsets: Tensor,
 ) -> None:
     rows = row_to_slot.shape[0]
     # Skipped slots form one more expert, which sorts last and keeps nothing.
-    buckets, _ = locate(Window(spec.first_expert, spec.first_expert + spec.experts), ids.flatten())
+    buckets, _ = locate(spec.first_expert, spec.first_expert + spec.experts, ids.flatten())
     bucket, slot = buckets.sort(stable=True)
     sizes = _histogram(buckets, spec.experts + 1)
-    kept = sizes.clamp(max=spec.capacity) if spec.capacity is not None else sizes.clone()
+    kept = sizes.clamp(max=capacity)
     kept[-1:].zero_()
     padded = (kept + spec.align - 1) // spec.align * spec.align
     ends = padded.cumsum(0)
@@ -28,40 +66,25 @@ def make_plan(
     offsets.copy_(ends[:-1])
 
 
-def route(
-    spec: RouteSpec,
-    logits: Tensor,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    replay: Tensor | None,
-    weights: Tensor,
-    ids: Tensor,
-    *plan: Tensor,
-) -> None:
-    gate(spec.gate, logits, bias, mask, replay, weights, ids)
-    make_plan(spec.plan, ids, *plan)
+def _count_slots(running: bool, ids: Tensor, counts: Tensor) -> None:
+    buckets, _ = locate(0, counts.shape[0], ids.flatten())
+    found = _histogram(buckets, counts.shape[0] + 1)[:-1]
+    counts.copy_(found.cumsum(0) if running else found)
 
 
-def count_slots(ids: Tensor, counts: Tensor, totals: Tensor | None) -> None:
-    buckets, _ = locate(Window(0, counts.shape[0]), ids.flatten())
-    counts.copy_(_histogram(buckets, counts.shape[0] + 1)[:-1])
-    if totals is not None:
-        totals.copy_(counts.cumsum(0))
-
-
-def sort_slots(ids: Tensor, slot_to_row: Tensor, row_to_slot: Tensor) -> None:
+def _sort_slots(_: None, ids: Tensor, slot_to_row: Tensor, row_to_slot: Tensor) -> None:
     keys = ids.flatten().long()
     order = (keys - 1).where(keys >= 0, torch.iinfo(torch.int64).max).argsort(stable=True)
     row_to_slot.copy_(order)
-    slot_to_row.view(-1)[order] = torch.arange(order.shape[0], dtype=torch.int32, device=ids.device)
+    slot_to_row[order] = torch.arange(order.shape[0], dtype=torch.int32, device=ids.device)
 
 
-def link_slots(window: Window, index: Tensor, row_to_slot: Tensor, next_slot: Tensor) -> None:
+def _invert_index(_: None, start: int, end: int, index: Tensor, row_to_slot: Tensor, next_slot: Tensor) -> None:
     rows = row_to_slot.shape[0]
-    target, named = locate(window, index.flatten())
+    target, named = locate(start, end, index.flatten())
     row, slot = target.where(named, rows).sort(stable=True)
     continued = (row[1:] == row[:-1]) & (row[1:] < rows)
-    next_slot.fill_(-1).view(-1)[slot[:-1]] = slot[1:].where(continued, -1).int()
+    next_slot.fill_(-1)[slot[:-1]] = slot[1:].where(continued, -1).int()
     row[1:].masked_fill_(continued, rows)
     row_to_slot.copy_(slot.new_full((rows + 1,), -1).scatter_(0, row, slot)[:rows])
 

@@ -1,0 +1,126 @@
+"""Prepare a call once for each kind of arguments, and from then on only run it.
+
+Checking types and options, dispatching and choosing kernels take several times as long as a small kernel does, and
+they follow from metadata alone. A `@prepared` function does that part, and returns a function that does the rest:
+
+    @prepared
+    def _double(options: tuple[()], x: Rows) -> Callable[[Tensor], Tensor]:
+        check_matrix("x", x, FLOATING, "[T, H]")
+        ...
+        return run
+
+    _double((), x)
+
+It is given each tensor's `Meta`, and so cannot keep a tensor, depend on T or do work that a later call would miss.
+"""
+
+import functools
+import numbers
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+
+from moeroute.runtime import private
+from moeroute.runtime.checks import refuse_jit_trace
+from moeroute.runtime.metadata import Layout, describe, known, operands_of
+from moeroute.runtime.private import has_listener
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result", covariant=True)
+
+_MOST_KEYS = 1024
+_MOST_KINDS_PER_KEY = 16
+
+
+class _Forced(threading.local):
+    backend: str | None = None
+
+
+forced = _Forced()
+"""What `use_backend` has chosen for this thread."""
+
+
+class Prepared(Protocol[Arguments, Result]):
+    def __call__(self, options: tuple[Any, ...], /, *arguments: Arguments.args, **none: Arguments.kwargs) -> Result: ...
+
+
+class _Kind(NamedTuple):
+    absent: tuple[int, ...]
+    present: Callable[[Sequence[Any]], Sequence[Any]]
+    matches: Callable[..., bool]
+    run: Callable[..., Any]
+
+
+_tables: list[dict[tuple[Any, ...], tuple[_Kind, ...]]] = []
+
+
+def forget() -> None:
+    for table in _tables:
+        table.clear()
+
+
+def prepared(
+    prepare: Callable[..., Callable[Arguments, Result]], layouts: Sequence[Layout] | None = None
+) -> Prepared[Arguments, Result]:
+    """Turn `prepare(options, *metas) -> run` into `call(options, *tensors, *others)`, which gives `run` all but the first.
+
+    `layouts` are those of the tensors, and by default come from the annotations.
+    """
+    layouts = [operand.layout for operand in operands_of(prepare)] if layouts is None else layouts
+    count = len(layouts)
+    table: dict[tuple[Any, ...], tuple[_Kind, ...]] = {}
+    _tables.append(table)
+
+    def call(options: tuple[Any, ...], /, *arguments: Any) -> Any:
+        if is_dynamo_compiling():
+            return prepare(options, *arguments[:count])(*arguments)
+        # With the types, since 1, 1.0 and True are equal but not all valid.
+        key = (options, forced.backend, is_grad_enabled(), has_listener(), *map(type, options))
+        try:
+            kinds = table.get(key, ())
+        except TypeError:  # A symbolic size, or a mistake that deserves its own message.
+            kinds = ()
+        for absent, present, matches, run in kinds:
+            for position in absent:
+                if arguments[position] is not None:
+                    break
+            else:
+                if matches(*present(arguments)):
+                    return run(*arguments)
+        refuse_jit_trace()
+        metas = [*map(describe, arguments, layouts)]
+        run = prepare(options, *metas)
+        if all(map(_is_exact_key, options)) and all(map(_can_be_guarded, arguments[:count])):
+            if len(table) >= _MOST_KEYS:
+                table.clear()
+            table[key] = (_kind_of(arguments, metas, run), *kinds[: _MOST_KINDS_PER_KEY - 1])
+        return run(*arguments)
+
+    return functools.update_wrapper(call, prepare, ("__module__", "__name__", "__qualname__", "__doc__"))
+
+
+def _is_exact_key(option: Any) -> bool:
+    """Whether all values of this type that equal it mean the same. Not so for (0, 8) and (0.0, 8), or 0.0 and -0.0."""
+    if isinstance(option, numbers.Real):
+        return isinstance(option, numbers.Integral) or option != 0
+    return option is None or isinstance(option, str | torch.dtype)
+
+
+def _can_be_guarded(tensor: Tensor | None) -> bool:
+    """Comparing a traced tensor's sizes would make them constants of the trace."""
+    if tensor is None:
+        return True
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and all(type(n) is int for n in tensor.shape)
+
+
+def _kind_of(arguments: Sequence[Any], metas: Sequence[Any], run: Callable[..., Any]) -> _Kind:
+    absent = tuple(position for position, meta in enumerate(metas) if meta is None)
+    positions = [position for position, meta in enumerate(metas) if meta is not None]
+    present = operator.itemgetter(*positions) if len(positions) > 1 else operator.itemgetter(slice(1))
+    sizes, strides = zip(*((known(meta.shape), known(meta.strides)) for meta in present(metas)), strict=True)
+    return _Kind(absent, present, private.guard(present(arguments), sizes, strides), run)
