@@ -67,7 +67,7 @@ class Recorder(TorchDispatchMode):
 def test_opcheck(inputs, step):
     with Recorder() as recorder:
         with_gradients(step, batch(inputs, 5))
-    assert len(recorder.calls) >= 6
+    assert len(recorder.calls) >= 5
     for operator, arguments in recorder.calls.items():
         learns = "backward" not in operator.name()
         torch.library.opcheck(

@@ -1,18 +1,23 @@
-"""What test_cpu_backend.py runs in processes of their own: `python cpu_scenarios.py NAME`."""
+"""What test_cpu_backend.py runs in processes of their own: `python -m support.cpu_scenarios NAME`."""
 
 import ctypes
 import mmap
 import multiprocessing
 import random
+import signal
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from test_experts import assert_close_by_row, dense, problem
 
 import moeroute
+from moeroute.ops.dispatch import NO_OPTIONS
+from moeroute.ops.plan import sort_slots
 from moeroute.verify import accuracy
 from support import Inputs, assert_same_bits, guard_outputs, random_calls
 
@@ -62,15 +67,71 @@ def fork_during_compile():
     compiling.start()
     while "numba" not in sys.modules:
         time.sleep(0.001)
-    child = multiprocessing.get_context("fork").Process(target=compile_another_kernel, daemon=True)
+    child = multiprocessing.get_context("fork").Process(target=sort, daemon=True)
     child.start()
     child.join(120)
     compiling.join()
     assert child.exitcode == 0
 
 
-def compile_another_kernel():
-    assert moeroute.moe_token_permute_with_ep(torch.ones(2, 1), torch.tensor([[1], [0]]), None)[1].tolist() == [1, 0]
+def sort():
+    assert sort_slots(NO_OPTIONS, torch.tensor([[1], [0]]))[0].tolist() == [1, 0]
+    print("compiled" if "numba" in sys.modules else "loaded")
+
+
+def interrupted():
+    """Ctrl-C every few milliseconds, through the imports and the compilation."""
+    interruptions, is_armed = 0, False
+
+    def interrupt(*_):
+        nonlocal is_armed
+        if is_armed:
+            is_armed = False
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, interrupt)
+    for delay in range(1, 40):
+        try:
+            is_armed = True
+            signal.setitimer(signal.ITIMER_REAL, delay / 1000)
+            plan()
+            is_armed = False
+        except KeyboardInterrupt:
+            interruptions += 1
+    plan()
+    assert interruptions > 10
+
+
+def without_numbas_object_files():
+    from numba.core.codegen import CPUCodeLibrary
+
+    del CPUCodeLibrary._get_compiled_object
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        route_and_check()
+
+
+def without_numbas_internals():
+    import numba.core.typing.templates
+
+    del numba.core.typing.templates.infer_global
+    with pytest.warns(UserWarning, match="falling back on plain PyTorch.*infer_global"):
+        route_and_check()
+
+
+def flushed():
+    rows, logits = torch.full((4000, 64), 1e-39), torch.tensor([0.0, -90]).repeat(40_000, 1)
+    index = torch.arange(4000)
+
+    def results():
+        return moeroute.moe_token_unpermute_with_ep(rows, index, None, 2, (0, 4000)), moeroute.gate(logits, 2).weights
+
+    expected = results()
+    assert all(result.all() for result in expected)
+    assert torch.set_flush_denormal(True)
+    for count in 1, 2:
+        torch.set_num_threads(count)
+        assert_same_bits(results(), expected)
+    assert not (rows[0] * 1).view(torch.int32).any()  # The caller's mode is put back.
 
 
 def at_page_end(tensor):

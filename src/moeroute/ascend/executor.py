@@ -68,7 +68,7 @@ class UnpermuteExecutor:
         sizes = check_unpermute_sizes(self._k, *self._tensors, self._bounds)
         with contextlib.nullcontext() if self._backend is None else use_backend(self._backend):
             launch: Callable[..., Tensor] = sum_rows.prepare(TopK(self._k), rows, index, probs, None, out)
-        if private.is_watched() or not all(map(private.is_plain, self._present)):
+        if any(tensor.requires_grad for tensor in self._present):
             launch = torch.no_grad()(launch)
         self.workspace_size = sum(
             tensor.numel() * change[0].itemsize

@@ -108,7 +108,7 @@ class Operator(Generic[Spec, Metas, Arguments, Result]):
             run = functools.partial(self._dispatch, spec)
         elif needs_gradient(*described):
             call = self._launch(forced.backend, spec, described), spec, _backend_for(forced.backend, spec, described)
-            run = lambda *arguments: self._apply_directly(*arguments, call)  # noqa: E731
+            run = functools.partial(self._differentiate, call)
         else:
             run = self._launch(forced.backend, spec, described)
         return run
@@ -132,6 +132,9 @@ class Operator(Generic[Spec, Metas, Arguments, Result]):
             return run(*arguments)
 
         return run_into_out
+
+    def _differentiate(self, call: tuple[Callable[..., Any], Any, str | None], *arguments: Any) -> Any:
+        return self._apply_directly(*arguments, call)  # Last, so that `needs_input_grad` starts with the tensors.
 
     def _dispatch(self, spec: Any, *arguments: Any) -> Any:
         tensors, sizes = arguments[: self._inputs], arguments[len(self._operands) :]
@@ -198,8 +201,7 @@ class Operator(Generic[Spec, Metas, Arguments, Result]):
             name, forward=lambda *values: registered(*values), setup_context=setup_context, backward=backward
         ).apply
         if flops is not None:
-            count = lambda *values, **_: flops(*values[:inputs])  # noqa: E731
-            when_imported("torch.utils.flop_counter", lambda module: module.register_flop_formula(packet)(count))
+            _count_flops(packet, lambda *shapes, **_: flops(*shapes[:inputs]))
 
 
 class _Decorator(NamedTuple):
@@ -222,6 +224,10 @@ def operator(
 ) -> _Decorator:
     """Make an `Operator`. `flops` takes the tensors' shapes, for `FlopCounterMode`."""
     return _Decorator(name, sizes, derivative, flops)
+
+
+def _count_flops(packet: Any, formula: Callable[..., int]) -> None:
+    when_imported("torch.utils.flop_counter", lambda module: module.register_flop_formula(packet)(formula))
 
 
 def _backend_for(chosen: str | None, spec: Any, tensors: Sequence[Any]) -> str | None:

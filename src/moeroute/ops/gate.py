@@ -145,11 +145,12 @@ def gate_spec(
     check_choice("scoring", scoring, SCORINGS)
     if not isinstance(dtype, torch.dtype) or dtype not in FLOATING.members:
         raise invalid("dtype", FLOATING.description, repr(dtype))
-    grouping = (1, 1, 1) if groups is None else _check_groups(*as_groups(groups), experts, k)
+    grouping = (1, 1, 1) if groups is None else _check_groups(groups, experts, k)
     return GateSpec(k, scoring, check_flag("renormalize", renormalize), check_number("scale", scale), *grouping, dtype)
 
 
-def _check_groups(count: int, keep: int, top: int, experts: int, k: int) -> tuple[int, int, int]:
+def _check_groups(groups: Sequence[int], experts: int, k: int) -> tuple[int, int, int]:
+    count, keep, top = as_groups(groups)
     count = check_int("groups.count", count, 1, experts)
     if experts % count:
         raise invalid("groups.count", f"a divisor of the {experts} experts", count)
@@ -214,7 +215,7 @@ def _save_finished(ctx: Any, tensors: Sequence[Tensor | None], outputs: Sequence
     ctx.save_for_backward(logits, outputs[1] if finished is None else None)
 
 
-def _finished_backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None]:
+def _finished_backward(ctx: Any, grad: Tensor | None, *unused: None) -> tuple[Tensor | None]:
     logits, ids = ctx.saved_tensors
     if ids is None:  # A finished token keeps its weights but its ids were overwritten.
         _, ids = choose_experts(ctx.spec, logits.detach(), None, None, None, ctx.sizes[0])

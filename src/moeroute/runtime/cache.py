@@ -14,12 +14,11 @@ they follow from metadata alone. A `@prepared` function does that part, and retu
 It is given each tensor's `Meta`, and so cannot keep a tensor, depend on T or do work that a later call would miss.
 """
 
-import functools
 import numbers
 import operator
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -72,13 +71,13 @@ def prepared(
     `layouts` are those of the tensors, and by default come from the annotations.
     """
     layouts = [operand.layout for operand in operands_of(prepare)] if layouts is None else layouts
-    count = len(layouts)
+    count, untyped = len(layouts), cast(Callable[..., Callable[..., Any]], prepare)
     table: dict[tuple[Any, ...], tuple[_Kind, ...]] = {}
     _tables.append(table)
 
     def call(options: tuple[Any, ...], /, *arguments: Any) -> Any:
         if is_dynamo_compiling():
-            return prepare(options, *arguments[:count])(*arguments)
+            return untyped(options, *arguments[:count])(*arguments)
         # With the types, since 1, 1.0 and True are equal but not all valid.
         key = (options, forced.backend, is_grad_enabled(), has_listener(), *map(type, options))
         try:
@@ -94,14 +93,14 @@ def prepared(
                     return run(*arguments)
         refuse_jit_trace()
         metas = [*map(describe, arguments, layouts)]
-        run = prepare(options, *metas)
+        run = untyped(options, *metas)
         if all(map(_is_exact_key, options)) and all(map(_can_be_guarded, arguments[:count])):
             if len(table) >= _MOST_KEYS:
                 table.clear()
             table[key] = (_kind_of(arguments, metas, run), *kinds[: _MOST_KINDS_PER_KEY - 1])
         return run(*arguments)
 
-    return functools.update_wrapper(call, prepare, ("__module__", "__name__", "__qualname__", "__doc__"))
+    return cast(Prepared[Arguments, Result], call)
 
 
 def _is_exact_key(option: Any) -> bool:

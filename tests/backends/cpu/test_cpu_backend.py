@@ -4,18 +4,21 @@ import os
 import platform
 import subprocess
 import sys
+import threading
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
+from support.experts import problem
 from torch.profiler import ProfilerActivity, profile
 
 import moeroute
 from moeroute import Groups
 from moeroute.backends.cpu.jit import cache
-from moeroute.runtime import shortcut
+from moeroute.backends.cpu.launch import Kernel
 from moeroute.verify import accuracy
-from support import Inputs, assert_same_bits, each_dtype
+from support import Inputs, allocating_with, assert_same_bits, each_dtype
 
 AVX2 = "+64bit,+avx,+avx2,+bmi,+bmi2,+cmov,+f16c,+fma,+lzcnt,+popcnt,+sse,+sse2,+sse3,+sse4.1,+sse4.2,+ssse3"
 TARGETS = {
@@ -26,9 +29,11 @@ TARGETS = {
 
 
 def run(scenario, **environment):
-    command = [sys.executable, Path(__file__).with_name("cpu_scenarios.py"), scenario]
+    command = [sys.executable, "-m", "support.cpu_scenarios", scenario]
     variables = os.environ | {name: str(value) for name, value in environment.items()}
-    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=500)
+    done = subprocess.run(
+        command, env=variables, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=500
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
@@ -54,16 +59,89 @@ def test_a_fork_during_a_compile(tmp_path):
 
 def test_a_damaged_cache_is_rebuilt(tmp_path):
     assert run("plan", MOEROUTE_CACHE_DIR=tmp_path) == "compiled"
-    truncated, zeroed, swapped = sorted(tmp_path.iterdir())
+    run("sort", MOEROUTE_CACHE_DIR=tmp_path)
+    swapped, truncated, zeroed = sorted(tmp_path.iterdir())
     swapped.write_bytes(zeroed.read_bytes())
     zeroed.write_bytes(zeroed.read_bytes()[:200].ljust(zeroed.stat().st_size, b"\0"))
     truncated.write_bytes(truncated.read_bytes()[:10])
-    assert [run("plan", MOEROUTE_CACHE_DIR=tmp_path) for _ in range(2)] == ["compiled", "loaded"]
+    assert [run(name, MOEROUTE_CACHE_DIR=tmp_path) for name in ("plan", "sort", "plan")] == [
+        "compiled",
+        "compiled",
+        "loaded",
+    ]
 
 
 def test_an_unwritable_cache_is_done_without(tmp_path):
     (tmp_path / "file").touch()  # Unlike a read-only folder, this stops root too.
     assert run("plan", MOEROUTE_CACHE_DIR=tmp_path / "file" / "cache") == "compiled"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["NUMBA_DISABLE_JIT=1", "NUMBA_OPT=0", "NUMBA_DEBUGINFO=1", "NUMBA_BOUNDSCHECK=1", "PYTHONWARNINGS=error"],
+)
+def test_settings_that_are_meant_for_other_code(tmp_path, setting):
+    assert run("plan", MOEROUTE_CACHE_DIR=tmp_path, **dict([setting.split("=")])) == "compiled"
+
+
+@pytest.mark.parametrize("scenario", ["interrupted", "without_numbas_object_files", "without_numbas_internals"])
+def test_a_first_call_that_meets_trouble(tmp_path, scenario):
+    run(scenario, MOEROUTE_CACHE_DIR=tmp_path)
+
+
+def test_flushing_subnormals_in_pytorch_changes_no_bit():
+    run("flushed")
+
+
+def test_other_python_threads_run_during_a_kernel(one_thread):
+    """Only a thread that runs meanwhile can see the first column of the sum written and the last not."""
+    rows, index = torch.ones(1, 2**20), torch.zeros(600, dtype=torch.int32)
+    executor = moeroute.prepare_unpermute_with_ep(rows, index, None, 600, (0, 1))
+    out, seen = executor.out.numpy()[0], set()
+    worker = threading.Thread(target=lambda: [(out.fill(0), executor.run()) for _ in range(5)])
+    worker.start()
+    while worker.is_alive():
+        seen.add(tuple(out[:: len(out) - 1].tolist()))
+    assert (600, 0) in seen
+
+
+def test_scratch_does_not_pile_up_over_waves_or_calls(monkeypatch):
+    monkeypatch.setattr("moeroute.backends.cpu.gemm.experts._WAVE_BYTES", 0)
+    alive, most = weakref.WeakSet(), []
+
+    def empty(device, shape, strides, dtype):
+        tensor = torch.empty_strided(shape, strides, dtype=dtype)
+        alive.add(tensor.untyped_storage())
+        most[-1] = max(most[-1], len(alive))
+        return tensor
+
+    with allocating_with(empty):
+        for count in 10, *[3000] * 6:
+            most.append(0)
+            moeroute.apply_experts(*problem(Inputs("cpu"), count, 3, 3, 32, 16))
+    assert len(set(most)) == 1
+
+
+def test_arguments_are_checked_by_name_number_and_kind():
+    kernel, ids, out = Kernel("routing.kernels.sort"), torch.tensor([5, 1], dtype=torch.int32), torch.empty(2, 2).int()
+    tensors = "ids slot_to_row row_to_slot"
+    for names, sizes, fixed in [
+        (tensors, "slots", {}),
+        (tensors, "slots", {"itemsize": 4, "slots": 2}),
+        (tensors, "slots", {"itemsize": 4, "stable": 1}),
+        (tensors, "slots", {"itemsize": 4.0}),
+        (tensors, "slots", {"itemsize": ids}),
+        (f"{tensors} slots", "", {"itemsize": 4}),
+        ("ids slot_to_row", "slots", {"itemsize": 4, "row_to_slot": None}),
+    ]:
+        with pytest.raises(TypeError, match="sort"):
+            kernel.bind(names, sizes, **fixed)
+    launch = kernel.bind("row_to_slot ids slot_to_row", "itemsize slots")
+    for wrong in (out[0], ids, out[1], 4), (out[0], None, out[1], 4, 2), (out[0], 7, out[1], 4, 2), (*out, ids, 4, 2.0):
+        with pytest.raises(TypeError):
+            launch(1, *wrong)
+    launch(1, out[0], ids, out[1], 4, 2)
+    assert out.tolist() == [[1, 0], [1, 0]]
 
 
 def test_importing_loads_no_compiler():
@@ -124,8 +202,8 @@ def test_stores_past_the_caches(monkeypatch, dtype, hidden):
         return rows, result, torch.autograd.grad(result, (rows, weights), tokens.detach())
 
     expected = step()
-    shortcut.forget()
-    monkeypatch.setattr("moeroute.backends.cpu.launch.STREAMING_BYTES", 0)
+    for launcher in "permute", "unpermute":
+        monkeypatch.setattr(f"moeroute.backends.cpu.routing.{launcher}.STREAMING_BYTES", 0)
     assert_same_bits(step(), expected)
 
 

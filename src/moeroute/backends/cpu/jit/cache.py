@@ -7,39 +7,49 @@ by a hash of the sources, the variant and the target, and carries a checksum, so
 import contextlib
 import functools
 import hashlib
+import json
 import os
 import tempfile
-import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite
 from llvmlite import binding as llvm
 
+from moeroute.runtime.loading import uninterrupted
+
 _DIGEST_SIZE = hashlib.sha256().digest_size
-_lock = threading.Lock()
-_loaded: dict[tuple[Any, ...], int] = {}
-
-# A child that is forked in the middle of a compile would inherit LLVM's locks held.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def address_of(module: str, *variant: Any) -> int:
-    """Where `module.build(*variant)` can be called, for as long as the process lives."""
+class Compiled(NamedTuple):
+    address: int
+    """Where it can be called, for as long as the process lives."""
+    parameters: dict[str, str]
+    """The kind of each, in order."""
+
+
+_loaded: dict[tuple[Any, ...], Compiled] = {}
+
+
+def load(module: str, *variant: Any) -> Compiled:
+    """The machine code of `module.build(*variant)`."""
     key = (module, *variant)
-    with _lock:
-        if key not in _loaded:
-            identity = hashlib.sha256(_fingerprint() + repr(key).encode())
-            path = directory() / f"{module}-{identity.hexdigest()[:32]}"
-            entry = _read(path, identity)
-            if entry is None:
-                from moeroute.backends.cpu.jit.compiler import compile_kernel
+    return _loaded.get(key) or uninterrupted(lambda: _loaded.get(key) or _loaded.setdefault(key, _fetch(key)))
 
-                symbols, code = compile_kernel(module, variant)
-                entry = " ".join(symbols).encode() + b"\0" + code
-                _write(path, _checksum(identity, entry) + entry)
-            _loaded[key] = _link(entry)
-        return _loaded[key]
+
+def _fetch(key: tuple[Any, ...]) -> Compiled:
+    identity = hashlib.sha256(_fingerprint() + repr(key).encode())
+    path = directory() / f"{key[0]}-{identity.hexdigest()[:32]}"
+    entry = _read(path, identity)
+    if entry is None:
+        from moeroute.backends.cpu.jit.compiler import compile_kernel
+
+        description, code = compile_kernel(key[0], key[1:])
+        entry = json.dumps(description).encode() + b"\0" + code
+        _write(path, _checksum(identity, entry) + entry)
+    header, _, code = entry.partition(b"\0")
+    description = json.loads(header)
+    return Compiled(_link(code, description["symbol"], description["unreachable"]), description["parameters"])
 
 
 def directory() -> Path:
@@ -50,11 +60,16 @@ def directory() -> Path:
 @functools.cache
 def _fingerprint() -> bytes:
     package = Path(__file__).parents[1]
-    sources = [*sorted(package.rglob("*.py")), package / "limits.py", package.parent / "protocol.py"]
+    sources = [
+        *package.glob("jit/*.py"),
+        *package.glob("*/kernels/*.py"),
+        package / "limits.py",
+        package.parent / "protocol.py",
+    ]
     host = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    settings = [os.environ.get(f"NUMBA_{name}") for name in ("CPU_NAME", "CPU_FEATURES", "ENABLE_AVX", "OPT")]
+    settings = [os.environ.get(f"NUMBA_{name}") for name in ("CPU_NAME", "CPU_FEATURES", "ENABLE_AVX")]
     described = repr((llvmlite.__version__, host, settings)).encode()
-    return hashlib.sha256(described + b"".join(source.read_bytes() for source in sources)).digest()
+    return hashlib.sha256(described + b"".join(source.read_bytes() for source in sorted(sources))).digest()
 
 
 def _checksum(identity: Any, entry: bytes) -> bytes:
@@ -80,9 +95,7 @@ def _write(path: Path, contents: bytes) -> None:
             draft.replace(path)
 
 
-def _link(entry: bytes) -> int:
-    symbols, _, code = entry.partition(b"\0")
-    symbol, *unreachable = symbols.decode().split()
+def _link(code: bytes, symbol: str, unreachable: list[str]) -> int:
     stubs = "\n".join(f"define void @{name}() {{ ret void }}" for name in unreachable)
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()

@@ -1,21 +1,27 @@
-"""The machine code between Python and a kernel. See `launch.kernel`."""
+"""The machine code that Python calls: it puts a call's arguments into a kernel's frame. See `launch.Kernel.bind`.
+
+context  [ header | for each argument: its word, None's address if it may be None, its check | a frame's words ]
+frame    [ the number of parts | a word for each of the kernel's parameters ]
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 
-from moeroute.backends.cpu.jit.memory import read, stack, write
+from moeroute.backends.cpu.jit.memory import copy_bytes, read, write
 from moeroute.backends.cpu.jit.tracing import traced
-from moeroute.backends.cpu.jit.values import F64, I64, Kind, Value, builders, call, full
-from moeroute.backends.cpu.limits import MAX_ARGUMENTS
+from moeroute.backends.cpu.jit.values import I64, Value, builders, call, full
 
-_FRAME_BYTES = 8 * (MAX_ARGUMENTS + 2)
+_HEADER_WORDS = 10
+# A tensor whose storage has been freed has its offset for an address. Real memory is seldom as low as this.
+_LOW_ADDRESS = 1 << 44
+_LARGEST_ITEM = 16
 
 
 @traced
-def _call_named(name: str, result: Kind, *arguments: Any) -> Value:
-    return Value(call(name, result.type, *(full(I64, 0, argument).ir for argument in arguments)))
+def _python(name: str, *arguments: Any) -> Value:
+    return Value(call(name, I64.type, *(full(I64, 0, argument).ir for argument in arguments)))
 
 
 @traced
@@ -31,51 +37,58 @@ def _words(address: Value, count: int) -> list[Value]:
 
 
 @traced
-def _run_frame(begin: Any, end: Value, frame: Value) -> None:
-    # Every 64-bit calling convention lets a function ignore integer arguments past its own.
-    kernel, *arguments = _words(frame, MAX_ARGUMENTS + 1)
-    _call_at(kernel, begin, end, *arguments)
-
-
-def _callback(begin: int, end: int, frame: int) -> None:
-    """What PyTorch's threads call."""
-    _run_frame(begin, end, frame)
+def _stack_words(count: Value) -> Value:
+    return Value(builders[-1].ptrtoint(builders[-1].alloca(I64.type, count.ir), I64.type))
 
 
 def _builtin(context: int, objects: int, count: int) -> int:
-    """A METH_FASTCALL function of (tasks, grain, *arguments)."""
-    words = _words(_call_named("PyBytes_AsString", I64, context), 9)
-    kernel, callback, parallel_for, data_ptr, type_offset, none, int_type, bool_type, float_type = words
-    values = stack(_FRAME_BYTES)
-    for position in range(min(count, MAX_ARGUMENTS + 2)):
-        item = read(I64, objects, position)
-        item_type = read(I64, item + type_offset, 0)
-        if item == none:
-            write(I64, values, position, 0)
-        elif item_type == int_type or item_type == bool_type:  # noqa: SIM109
-            write(I64, values, position, _call_named("PyLong_AsLongLong", I64, item))
-        elif item_type == float_type:
-            write(F64, values, position, _call_named("PyFloat_AsDouble", F64, item))
-        else:
-            pointer = _call_named("PyObject_CallOneArg", I64, data_ptr, item)
-            if pointer == 0:
-                return 0
-            write(I64, values, position, _call_named("PyLong_AsVoidPtr", I64, pointer))
-            _call_named("Py_DecRef", I64, pointer)
-    if _call_named("PyErr_Occurred", I64):
+    """A METH_FASTCALL function of (parts, *tensors, *sizes). It returns 0 when it has raised."""
+    header = _python("PyBytes_AsString", context)
+    kernel, parallel_for, tensors, given, words, none, data_ptr, storage_offset, error, usage = _words(
+        header, _HEADER_WORDS
+    )
+    if count != given + 1:
+        _python("PyErr_SetObject", error, usage)
         return 0
-    tasks, grain = _words(values, 2)
-    frame = values + 8
-    write(I64, frame, 0, kernel)
-    if tasks > grain:
-        thread = _call_named("PyEval_SaveThread", I64)
-        _call_at(parallel_for, 0, tasks, grain, callback, frame)
-        _call_named("PyEval_RestoreThread", I64, thread)
-    elif tasks > 0:
-        _run_frame(0, tasks, frame)
-    _call_named("Py_IncRef", I64, none)
+    places, frame = header + 8 * _HEADER_WORDS, _stack_words(words + 1)
+    copy_bytes(frame + 8, places + 24 * given, 8 * words)
+    for position in range(tensors):
+        (word, absent, check), tensor = _words(places + 24 * position, 3), read(I64, objects, position + 1)
+        if tensor == absent:
+            continue
+        number = _python("PyObject_CallOneArg", data_ptr, tensor)
+        if number == 0:
+            return 0
+        address = _python("PyLong_AsVoidPtr", number)
+        _python("Py_DecRef", number)
+        if address < _LOW_ADDRESS:
+            number = _python("PyObject_CallOneArg", storage_offset, tensor)
+            if number == 0:
+                return 0
+            offset = _python("PyLong_AsLongLong", number)
+            _python("Py_DecRef", number)
+            if address <= _LARGEST_ITEM * offset:
+                nothing = _python("PyObject_CallOneArg", check, tensor)
+                if nothing == 0:
+                    return 0
+                _python("Py_DecRef", nothing)
+        write(I64, frame + 8, word, address)
+    for position in range(tensors, given):
+        size = _python("PyLong_AsLongLong", read(I64, objects, position + 1))
+        write(I64, frame + 8, read(I64, places, 3 * position), size)
+    parts = _python("PyLong_AsLongLong", read(I64, objects, 0))
+    if _python("PyErr_Occurred"):
+        return 0
+    write(I64, frame, 0, parts)
+    thread = _python("PyEval_SaveThread")
+    if parts > 1:
+        _call_at(parallel_for, 0, parts, 1, kernel, frame)
+    else:
+        _call_at(kernel, 0, parts, frame)
+    _python("PyEval_RestoreThread", thread)
+    _python("Py_IncRef", none)
     return none
 
 
-def build(name: str) -> Callable[..., Any]:
-    return _builtin if name == "builtin" else _callback
+def build() -> Callable[..., int]:
+    return _builtin

@@ -6,19 +6,20 @@ from typing import Any
 from llvmlite import ir
 
 from moeroute.backends.cpu.jit import target
-from moeroute.backends.cpu.jit.memory import load, store
+from moeroute.backends.cpu.jit.memory import load, pointer, read, stack, store
 from moeroute.backends.cpu.jit.tracing import traced
 from moeroute.backends.cpu.jit.values import (
     BF16,
     F16,
     F32,
-    F64,
     I16,
     I32,
+    I64,
     Kind,
     Value,
     branch,
     builders,
+    call,
     concatenate,
     full,
     where,
@@ -27,6 +28,7 @@ from moeroute.backends.cpu.limits import FLOAT_TYPES, LINE
 
 KINDS = {kind.name: kind for kind in (F32, F16, BF16)}
 _HIGH_HALF = -0x10000
+_DEFAULT_MODE, _STATUS_FLAGS = 0x1F80 if target.X86 else 0, 0x3F
 
 
 def _half_type(lanes: int) -> ir.Type:
@@ -122,6 +124,10 @@ def for_code(code: Value, action: Callable[[Kind], Any]) -> Any:
     )
 
 
+def load_floats_at(code: Value, lanes: int, array: Value, position: Value, count: Any = None) -> Value:
+    return for_code(code, lambda kind: load_floats(kind, lanes, array + position * kind.size, count))
+
+
 @traced
 def read_float(kind: Kind | Value, array: Any, position: Any) -> Value:
     """One element, of a kind or of a kind's code."""
@@ -138,7 +144,27 @@ def write_float(kind: Kind | Value, array: Any, position: Any, value: Any) -> No
         store_floats(kind, array + position * kind.size, full(F32, 0, value))
 
 
+def _set_float_mode(mode: Value) -> None:
+    if target.ARM:
+        call("llvm.aarch64.set.fpcr", ir.VoidType(), mode.ir)
+    elif target.X86:
+        store(cell := stack(4), mode.to(I32))
+        call("llvm.x86.sse.ldmxcsr", ir.VoidType(), pointer(cell))
+
+
 @traced
-def float_argument(bits: Value) -> Value:
-    """The launcher passes a Python float as the bits of a float64."""
-    return bits.view(F64)
+def use_default_float_mode() -> Value:
+    """Keep subnormals and round to nearest. `torch.set_flush_denormal` reaches only some threads, and so some results."""
+    mode = full(I64, 0, _DEFAULT_MODE)
+    if target.ARM:
+        mode = Value(call("llvm.aarch64.get.fpcr", I64.type))
+    elif target.X86:
+        call("llvm.x86.sse.stmxcsr", ir.VoidType(), pointer(cell := stack(4)))
+        mode = read(I32, cell, 0) & ~_STATUS_FLAGS
+    branch(mode != _DEFAULT_MODE, lambda: _set_float_mode(full(I64, 0, _DEFAULT_MODE)))
+    return mode
+
+
+@traced
+def restore_float_mode(mode: Value) -> None:
+    branch(mode != _DEFAULT_MODE, lambda: _set_float_mode(mode))

@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from moeroute.backends.cpu.jit import target
 from moeroute.backends.cpu.jit.tracing import traced
 from moeroute.backends.cpu.jit.values import (
+    BOOL,
     I8,
     I32,
     I64,
@@ -27,7 +27,7 @@ from moeroute.backends.cpu.jit.values import (
 from moeroute.backends.cpu.limits import LINE, STACK_WORKSPACE
 
 
-def _pointer(address: Any, pointee: ir.Type = I8.type) -> ir.Value:
+def pointer(address: Any, pointee: ir.Type = I8.type) -> ir.Value:
     return builders[-1].inttoptr(full(I64, 0, address).ir, pointee.as_pointer())
 
 
@@ -42,18 +42,20 @@ def stack(*shape: int) -> Value:
 
 @traced
 def scratch(workspace: Value, offset: Value) -> Value:
-    """A task's share of what `launch.workspace` gave: the stack where that was None."""
+    """A part's share of what `launch.workspace` gave: the stack where that was None."""
     return branch(workspace == 0, lambda: stack(STACK_WORKSPACE), lambda: workspace + offset)
 
 
 @traced
 def copy_bytes(destination: Any, source: Any, size: Any) -> None:
-    cgutils.raw_memcpy(builders[-1], _pointer(destination), _pointer(source), full(I64, 0, size).ir, 1)
+    arguments = pointer(destination), pointer(source), full(I64, 0, size).ir, BOOL.type(0)
+    call("llvm.memcpy.p0.p0.i64", ir.VoidType(), *arguments)
 
 
 @traced
 def fill_bytes(destination: Any, size: Any, byte: int) -> None:
-    cgutils.memset(builders[-1], _pointer(destination), full(I64, 0, size).ir, byte)
+    arguments = pointer(destination), I8.type(byte), full(I64, 0, size).ir, BOOL.type(0)
+    call("llvm.memset.p0.i64", ir.VoidType(), *arguments)
 
 
 @traced
@@ -66,10 +68,10 @@ def load(kind: Kind, lanes: int, address: Any, count: Any = None) -> Value:
     """With `count`, from 0 to `lanes`, only that many elements are read and the other lanes are 0."""
     loaded = llvm_type(kind, lanes)
     if count is None:
-        return Value(builders[-1].load(_pointer(address, loaded), align=1))
+        return Value(builders[-1].load(pointer(address, loaded), align=1))
     zeros = full(kind, lanes, 0)
     if target.AVX512 or (target.AVX2 and kind.size >= 4):
-        arguments = _pointer(address, loaded), I32.type(1), first_lanes(lanes, count).ir, zeros.ir
+        arguments = pointer(address, loaded), I32.type(1), first_lanes(lanes, count).ir, zeros.ir
         return Value(call(f"llvm.masked.load.{type_suffix(kind, lanes)}.p0", loaded, *arguments))
 
     def through_buffer() -> Value:
@@ -85,9 +87,9 @@ def load(kind: Kind, lanes: int, address: Any, count: Any = None) -> Value:
 def store(address: Any, value: Value, count: Any = None) -> None:
     """With `count`, from 0 to all the lanes, only that many are written."""
     if count is None:
-        builders[-1].store(value.ir, _pointer(address, value.ir.type), align=1)
+        builders[-1].store(value.ir, pointer(address, value.ir.type), align=1)
     elif target.AVX512:
-        arguments = value.ir, _pointer(address, value.ir.type), I32.type(1), first_lanes(value.lanes, count).ir
+        arguments = value.ir, pointer(address, value.ir.type), I32.type(1), first_lanes(value.lanes, count).ir
         call(f"llvm.masked.store.{type_suffix(value.kind, value.lanes)}.p0", ir.VoidType(), *arguments)
     else:
 
@@ -103,7 +105,7 @@ def store(address: Any, value: Value, count: Any = None) -> None:
 def stream(address: Any, value: Value) -> None:
     """Store whole aligned lines past the caches, which saves reading them first. End the kernel with `fence`."""
     builder = builders[-1]
-    instruction = builder.store(value.ir, _pointer(address, value.ir.type), align=LINE)
+    instruction = builder.store(value.ir, pointer(address, value.ir.type), align=LINE)
     instruction.set_metadata("nontemporal", builder.module.add_metadata([I32.type(1)]))
 
 
@@ -116,7 +118,7 @@ def fence() -> None:
 @traced
 def prefetch(address: Any, level: int = 1) -> None:
     """Start fetching a line into the cache of that level. Any address is safe."""
-    call("llvm.prefetch.p0", ir.VoidType(), _pointer(address), I32.type(0), I32.type(4 - level), I32.type(1))
+    call("llvm.prefetch.p0", ir.VoidType(), pointer(address), I32.type(0), I32.type(4 - level), I32.type(1))
 
 
 @traced

@@ -1,15 +1,15 @@
 """What the processor that Numba compiles for can do. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES override the host's."""
 
-from numba.core.registry import cpu_target
+from moeroute.backends.cpu.jit.private import FEATURES, TRIPLE
 
-_triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
-_enabled = {feature[1:] for feature in _features.split(",") if feature.startswith("+")}
+_enabled = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
 
-X86 = _triple.startswith("x86_64")
+X86 = TRIPLE.startswith("x86_64")
+ARM = TRIPLE.startswith(("aarch64", "arm64"))
 AVX512 = {"avx512f", "avx512bw", "avx512vl"} <= _enabled
 AVX2 = "avx2" in _enabled
 BFLOAT16_DOT = AVX512 and "avx512bf16" in _enabled
-FLOAT16_CONVERSION = "f16c" in _enabled or _triple.startswith(("aarch64", "arm64"))
+FLOAT16_CONVERSION = "f16c" in _enabled or ARM
 
 NATIVE_LANES = 16 if AVX512 else 8 if AVX2 else 4
 """How many 32-bit values fill a register."""

@@ -14,12 +14,10 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core.imputils import lower_constant
-from numba.core.registry import cpu_target
-from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model, typeof_impl
 
 from moeroute.backends.cpu.jit import values
+from moeroute.backends.cpu.jit.private import AbstractTemplate, infer_global, value_type
 from moeroute.backends.cpu.jit.values import BOOL, F32, F64, I32, I64, Kind, Value, builders, llvm_type
 
 _SCALARS = {BOOL: types.boolean, I32: types.int32, I64: types.int64, F32: types.float32, F64: types.float64}
@@ -52,7 +50,6 @@ class _VectorModel(models.PrimitiveModel):
 
 register_model(_KindType)(models.OpaqueModel)
 typeof_impl.register(Kind)(lambda kind, _: _KindType(kind))
-lower_constant(_KindType)(lambda context, *_: context.get_dummy_value())
 
 
 def _from_numba(numba_type: Any, value: ir.Value) -> Any:
@@ -96,7 +93,7 @@ def _expose(function: Any, *patterns: tuple[Any, ...], needs_vector: bool = Fals
             if keywords or (needs_vector and not any(isinstance(t, _VectorType) for t in argument_types)):
                 return None
             # The result's type is whatever a trial run into a throwaway module gives.
-            signature = ir.FunctionType(ir.VoidType(), map(cpu_target.target_context.get_value_type, argument_types))
+            signature = ir.FunctionType(ir.VoidType(), map(value_type, argument_types))
             trial = ir.Function(ir.Module(), signature, "trial")
             result = _trace(function, ir.IRBuilder(trial.append_basic_block()), argument_types, trial.args)
             return _type_of(result)(*argument_types)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 builders: list[ir.IRBuilder] = []
 """The last one takes the instructions. Numba's compiler lock keeps other threads out."""
@@ -133,7 +132,7 @@ def match(*operands: Any) -> list[Value]:
 def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     builder = builders[-1]
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+    return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, signature, name), arguments)
 
 
 def type_suffix(kind: Kind, lanes: int) -> str:

@@ -2,26 +2,35 @@
 
 from torch import Tensor
 
-from moeroute.backends.cpu.launch import BYTES_PER_THREAD, SLOT_BYTES, kernel, parts, should_stream
-from moeroute.backends.layout import dense, dense_index, dense_rows
-from moeroute.backends.protocol import Window
+from moeroute.backends.cpu.launch import BYTES_PER_THREAD, SLOT_BYTES, STREAMING_BYTES, Kernel, parts
+from moeroute.backends.protocol import PermuteLaunch
+from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots
 
 
-def permute(
-    window: Window, tokens: Tensor, index: Tensor, row_to_slot: Tensor | None, offsets: Tensor | None, out: Tensor
-) -> None:
-    tokens, stride = dense_rows(tokens)
-    index = dense_index(index)
-    count, k = index.shape
-    itemsize, size = tokens.itemsize, out.nbytes + tokens.nbytes
-    experts = 0
-    if offsets is not None:
-        offsets, experts = offsets.contiguous(), offsets.numel()
-        if not experts:
-            row_to_slot = offsets = None
-    threads = parts(size + SLOT_BYTES * count * k, BYTES_PER_THREAD)
-    kernel("routing.kernels.permute")(
-        *(threads, 1, threads, tokens, stride * itemsize, tokens.shape[1] * itemsize),
-        *(index, index.itemsize, count * k, k, *window),
-        *(dense(row_to_slot), offsets, experts, out, should_stream(size)),
+def permute(k: int, tokens: Rows, index: Slots, row_to_slot: Flat | None, offsets: Fixed | None) -> PermuteLaunch:
+    row_size, slot_work = tokens.shape[1] * tokens.itemsize, SLOT_BYTES * k
+    kernel = Kernel("routing.kernels.permute").bind(
+        "tokens index row_to_slot offsets out",
+        "slots start stop streaming",
+        stride=tokens.row_stride * tokens.itemsize,
+        row_size=row_size,
+        itemsize=index.itemsize,
+        k=k,
+        experts=-1 if offsets is None else offsets.shape[0],
     )
+
+    def launch(
+        count: int,
+        start: int,
+        end: int,
+        tokens: Tensor,
+        index: Tensor,
+        row_to_slot: Tensor | None,
+        offsets: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        size = (count + end - start) * row_size
+        threads = parts(size + count * slot_work, BYTES_PER_THREAD)
+        kernel(threads, tokens, index, row_to_slot, offsets, out, count * k, start, end, size >= STREAMING_BYTES)
+
+    return launch

@@ -1,75 +1,87 @@
-"""Launching the kernels that sort, count and link slots."""
+"""Launching the kernels that sort and count slots, and invert indices."""
 
-from torch import Tensor, int32
+from collections.abc import Callable
 
-from moeroute.backends.cpu.allocation import empty
-from moeroute.backends.cpu.launch import kernel, parts, workspace
-from moeroute.backends.cpu.limits import COUNT, LINE, PLACE, SCAN
+from torch import Tensor, int32, uint8
+
+from moeroute.backends import unfused
+from moeroute.backends.cpu.launch import CPU, Kernel, parts
+from moeroute.backends.cpu.limits import COUNT, LINE, PLACE, SCAN, STACK_WORKSPACE
 from moeroute.backends.cpu.routing.gate import gate
-from moeroute.backends.layout import dense_index
-from moeroute.backends.protocol import PlanSpec, RouteSpec, Window
+from moeroute.backends.protocol import (
+    CountLaunch,
+    GateInputs,
+    GateSpec,
+    InvertIndexLaunch,
+    PlanLaunch,
+    PlanSpec,
+    RouteLaunch,
+    SortLaunch,
+)
+from moeroute.runtime.checks import MAX_INDEX
+from moeroute.runtime.memory import allocator
+from moeroute.runtime.metadata import Flat, Slots, contiguous
 
 _SLOTS_PER_THREAD = 16_384
+Maybe = Tensor | None
 
 
-def make_plan(
-    spec: PlanSpec, ids: Tensor, slot_to_row: Tensor, row_to_slot: Tensor, counts: Tensor, offsets: Tensor
-) -> None:
-    _sort_by_counting(COUNT | SCAN | PLACE, spec, ids, slot_to_row, row_to_slot, counts, offsets)
+def make_plan(spec: PlanSpec, ids: Slots) -> PlanLaunch:
+    return _counting_sort(COUNT | SCAN | PLACE, spec, ids)
 
 
-def count_slots(ids: Tensor, counts: Tensor, totals: Tensor | None) -> None:
-    totals = empty(counts, counts.shape, int32) if totals is None else totals
-    _sort_by_counting(COUNT | SCAN, PlanSpec(0, counts.numel(), None, 1), ids, None, None, counts, totals)
+def route(gating: GateSpec, planning: PlanSpec, inputs: GateInputs) -> RouteLaunch:
+    return unfused.route(gate(gating, inputs), make_plan(planning, contiguous(CPU, int32, gating.k)))
 
 
-def _sort_by_counting(
-    phases: int,
-    spec: PlanSpec,
-    ids: Tensor,
-    slot_to_row: Tensor | None,
-    row_to_slot: Tensor | None,
-    counts: Tensor,
-    offsets: Tensor,
-) -> None:
-    first, experts, capacity, align = spec
-    ids, slots = dense_index(ids), ids.numel()
-    capacity = slots if capacity is None else capacity
-    rows = 0 if row_to_slot is None else row_to_slot.numel()
-    size = (4 * experts + LINE) & -LINE
-    launch = kernel("routing.kernels.plan")
-    arguments = (size, ids, ids.itemsize, slots, first, experts, capacity, align, slot_to_row, row_to_slot, rows)
-    count = parts(slots, _SLOTS_PER_THREAD + experts)
-    if count == 1:
-        launch(1, 1, phases, 1, workspace(1, 2 * size), *arguments, counts, offsets)
-        return
-    table = empty(ids, ((count + 1) * size // 4,), int32)
-    for phase, tasks in (COUNT, count), (SCAN, 1), (PLACE, count):
-        if phase & phases:
-            launch(tasks, 1, phase, count, table, *arguments, counts, offsets)
+def count_slots(experts: int, running: bool, ids: Flat) -> CountLaunch:
+    count = _counting_sort(COUNT | SCAN, PlanSpec(0, experts), ids)
+    if running:
+        return lambda ids, counts: count(MAX_INDEX, ids, None, None, None, counts)
+    return lambda ids, counts: count(MAX_INDEX, ids, None, None, counts, None)
 
 
-def route(
-    spec: RouteSpec,
-    logits: Tensor,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    replay: Tensor | None,
-    weights: Tensor,
-    ids: Tensor,
-    *plan: Tensor,
-) -> None:
-    gate(spec.gate, logits, bias, mask, replay, weights, ids)
-    make_plan(spec.plan, ids, *plan)
-
-
-def sort_slots(ids: Tensor, slot_to_row: Tensor, row_to_slot: Tensor) -> None:
-    ids = dense_index(ids)
-    kernel("routing.kernels.sort")(1, 1, ids, ids.itemsize, ids.numel(), slot_to_row, row_to_slot)
-
-
-def link_slots(window: Window, index: Tensor, row_to_slot: Tensor, next_slot: Tensor) -> None:
-    index = dense_index(index)
-    kernel("routing.kernels.invert_index")(
-        1, 1, index, index.itemsize, index.numel(), *window, row_to_slot, row_to_slot.numel(), next_slot
+def _counting_sort(phases: int, spec: PlanSpec, ids: Slots) -> Callable[..., None]:
+    size, least = (4 * spec.experts + LINE) & -LINE, _SLOTS_PER_THREAD + spec.experts
+    new_table, fits_stack = allocator(CPU, uint8, size), 2 * size <= STACK_WORKSPACE
+    kernel = Kernel("routing.kernels.plan").bind(
+        "workspace ids slot_to_row row_to_slot counts offsets",
+        "phases shares slots rows capacity",
+        tallies_size=size,
+        itemsize=ids.itemsize,
+        first_expert=spec.first_expert,
+        experts=spec.experts,
+        align=spec.align,
     )
+
+    def launch(
+        capacity: int, ids: Tensor, slot_to_row: Maybe, row_to_slot: Maybe, counts: Maybe, offsets: Maybe
+    ) -> None:
+        slots, rows = ids.numel(), 0 if row_to_slot is None else row_to_slot.numel()
+        shares = parts(slots, least)
+        if shares == 1:
+            table = None if fits_stack else new_table(2)
+            kernel(1, table, ids, slot_to_row, row_to_slot, counts, offsets, phases, 1, slots, rows, capacity)
+            return
+        tensors = new_table(shares + 1), ids, slot_to_row, row_to_slot, counts, offsets
+        for phase, threads in (COUNT, shares), (SCAN, 1), (PLACE, shares):
+            if phase & phases:
+                kernel(threads, *tensors, phase, shares, slots, rows, capacity)
+
+    return launch
+
+
+def sort_slots(ids: Slots) -> SortLaunch:
+    kernel = Kernel("routing.kernels.sort").bind("ids slot_to_row row_to_slot", "slots", itemsize=ids.itemsize)
+    return lambda ids, slot_to_row, row_to_slot: kernel(1, ids, slot_to_row, row_to_slot, ids.numel())
+
+
+def invert_index(index: Slots) -> InvertIndexLaunch:
+    kernel = Kernel("routing.kernels.invert_index").bind(
+        "index row_to_slot next_slot", "slots rows start stop", itemsize=index.itemsize
+    )
+
+    def launch(start: int, end: int, index: Tensor, row_to_slot: Tensor, next_slot: Tensor) -> None:
+        kernel(1, index, row_to_slot, next_slot, index.numel(), row_to_slot.numel(), start, end)
+
+    return launch

@@ -1,6 +1,6 @@
 """Dot products of a few rows with a panel of weights, both read where they lie.
 
-Vectors run along the shared axis, so a weight matrix stored as [out, in] needs no repacking and a token needs no
+Vectors run along K, so a weight matrix stored as [N, K] needs no repacking and a token needs no
 gathering. A tile of rows stays in the first-level cache while the panel streams past it from the second, and each pass
 fetches its share of the next panel from memory. Arithmetic and memory traffic so overlap at any number of rows.
 """
@@ -15,15 +15,15 @@ from moeroute.backends.cpu.jit.target import NATIVE_LANES as LANES
 from moeroute.backends.cpu.jit.tracing import inlined, subroutine, traced
 from moeroute.backends.cpu.jit.transposition import sum_four
 from moeroute.backends.cpu.jit.values import BF16, F32, I64, Kind, Value, fma, full, minimum, pair_dot
-from moeroute.backends.cpu.limits import LINE, PANEL_COLUMNS, SUMS_STRIDE
+from moeroute.backends.cpu.limits import BLOCK_N, LINE, SUMS_STRIDE
 
-TILE_COLUMNS = 4
-TILE_ROWS = 6 if target.REGISTERS == 32 else 3
+TILE_N = 4
+TILE_M = 6 if target.REGISTERS == 32 else 3
 
 
 @traced
 def prefetch_rows(rows: Value, offset: Value) -> None:
-    for row in range(TILE_ROWS):
+    for row in range(TILE_M):
         prefetch(read(I64, rows, row) + offset, 2)
 
 
@@ -33,8 +33,8 @@ def build_dot_product(kind: Kind) -> Callable[..., None]:
     elements = 2 * LANES if paired else LANES
     step = elements * size
 
-    def operand(address: Value, count: Any) -> Value:
-        stored = load(kind, elements, address, count)
+    def operand(address: Value, lanes: Any) -> Value:
+        stored = load(kind, elements, address, lanes)
         return stored if paired else widen(kind, stored)
 
     @traced
@@ -44,38 +44,38 @@ def build_dot_product(kind: Kind) -> Callable[..., None]:
     @traced
     def column_addresses(first: Value, stride: Value, last: Value) -> list[Value]:
         """Past the last column, that one is read again."""
-        return [minimum(first + stride * column, last) for column in range(TILE_COLUMNS)]
+        return [minimum(first + stride * column, last) for column in range(TILE_N)]
 
     @traced
     def zeros(height: int) -> list[Value]:
-        return [full(F32, LANES, 0)] * (height * TILE_COLUMNS)
+        return [full(F32, LANES, 0)] * (height * TILE_N)
 
     @traced
-    def advance(sums: Sequence[Value], addresses: Any, offset: Value, ahead: Value, count: Any = None) -> list[Value]:
-        rows, columns = addresses
-        if len(rows) > TILE_ROWS // 2:  # With less arithmetic, the loads themselves run far enough ahead.
-            for column in columns:
+    def advance(sums: Sequence[Value], addresses: Any, offset: Value, ahead: Value, lanes: Any = None) -> list[Value]:
+        rows, weight_rows = addresses
+        if len(rows) > TILE_M // 2:  # With less arithmetic, the loads themselves run far enough ahead.
+            for column in weight_rows:
                 prefetch(column + ahead, 2)
-        weights = [operand(column + offset, count) for column in columns]
-        values = (operand(row + offset, count) for row in rows)
+        weights = [operand(column + offset, lanes) for column in weight_rows]
+        values = (operand(row + offset, lanes) for row in rows)
         terms = ((value, weight) for value in values for weight in weights)
         return [(pair_dot if paired else fma)(*term, partial) for term, partial in zip(terms, sums, strict=True)]
 
     @traced
     def add_totals(destination: Value, sums: Sequence[Value]) -> None:
-        for row in range(len(sums) // TILE_COLUMNS):
-            totals = sum_four(sums[row * TILE_COLUMNS : (row + 1) * TILE_COLUMNS])
+        for row in range(len(sums) // TILE_N):
+            totals = sum_four(sums[row * TILE_N : (row + 1) * TILE_N])
             address = destination + row * SUMS_STRIDE
-            store(address, load(F32, TILE_COLUMNS, address) + totals)
+            store(address, load(F32, TILE_N, address) + totals)
 
     @inlined
     def sweep(height: int, sums: int, rows: int, panel: Any, ahead: int, ahead_step: int, next_rows: int) -> None:
         """One tile of rows against the whole panel."""
-        start, length, weights, stride, columns = panel
+        start, length, weights, stride, n = panel
         tile, whole = row_addresses(height, rows, start), length & -step
-        last = weights + (columns - 1) * stride
-        fetched, fetch_step = start, (length * TILE_COLUMNS // PANEL_COLUMNS + LINE - 1) & -LINE
-        for column in range(0, columns, TILE_COLUMNS):
+        last = weights + (n - 1) * stride
+        fetched, fetch_step = start, (length * TILE_N // BLOCK_N + LINE - 1) & -LINE
+        for column in range(0, n, TILE_N):
             if next_rows:
                 for offset in range(fetched, fetched + fetch_step, LINE):
                     prefetch_rows(next_rows, offset)
@@ -93,23 +93,23 @@ def build_dot_product(kind: Kind) -> Callable[..., None]:
     def dot_product(
         sums: int,
         rows: int,
-        count: int,
+        m: int,
         start: int,
         length: int,
         weights: int,
         stride: int,
-        columns: int,
+        n: int,
         upcoming: int,
     ) -> None:
         """sums[r, c] += the dot product of `length` bytes of row r, from `start` on, and of the weights' row c.
 
-        `rows` lists `count` addresses and a tile's worth of any others. `upcoming` is the next panel.
+        `rows` lists `m` addresses and a tile's worth of any others. `upcoming` is the next panel.
         """
-        panel = start, length, weights, stride, columns
-        tiles = (count + TILE_ROWS - 1) // TILE_ROWS
-        ahead = upcoming - weights if tiles > 1 else 2 * TILE_COLUMNS * stride
+        panel = start, length, weights, stride, n
+        tiles = (m + TILE_M - 1) // TILE_M
+        ahead = upcoming - weights if tiles > 1 else 2 * TILE_N * stride
         ahead_step, share = (step + tiles - 1) // tiles, length // tiles
-        least, taller = divmod(count, tiles)
+        least, taller = divmod(m, tiles)
         for index in range(tiles):
             height = least + (index < taller)
             next_rows = rows + 8 * height if index + 1 < tiles else 0
@@ -117,7 +117,7 @@ def build_dot_product(kind: Kind) -> Callable[..., None]:
                 sweep(1, sums, rows, panel, ahead, ahead_step, next_rows)
             elif height == 2:
                 sweep(2, sums, rows, panel, ahead, ahead_step, next_rows)
-            elif height == 3 or TILE_ROWS == 3:
+            elif height == 3 or TILE_M == 3:
                 sweep(3, sums, rows, panel, ahead, ahead_step, next_rows)
             elif height == 4:
                 sweep(4, sums, rows, panel, ahead, ahead_step, next_rows)

@@ -1,17 +1,17 @@
-"""What becomes of a block of sums once an expert's product is complete. Each ending leaves the sums zero."""
+"""What becomes of a block of sums once an expert's product is complete. Each epilogue leaves the sums zero."""
 
 import math
 from collections.abc import Callable
 
 from moeroute.backends.cpu.jit.floats import for_code, load_floats, store_floats
+from moeroute.backends.cpu.jit.functions import normal_cdf, sigmoid
 from moeroute.backends.cpu.jit.memory import load, prefetch, read, store
 from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.values import F32, I32, Kind, Value, branch, fma, full, maximum
 from moeroute.backends.cpu.limits import (
-    PANEL_COLUMNS,
+    BLOCK_N,
     SUMS_STRIDE,
 )
-from moeroute.backends.cpu.routing.kernels.functions import normal_cdf, sigmoid
 from moeroute.backends.protocol import ACTIVATIONS
 
 _ROWS_AHEAD = 12
@@ -41,42 +41,42 @@ def _take(sums: Value) -> Value:
 
 @traced
 def _gate(activation: Value, sums: Value) -> Value:
-    return _activate(activation, _take(sums)) * _take(sums + 4 * PANEL_COLUMNS)
+    return _activate(activation, _take(sums)) * _take(sums + 4 * BLOCK_N)
 
 
 @traced
-def _store_as(code: Value, array: Value, position: Value, value: Value, count: Value) -> None:
-    for_code(code, lambda kind: store_floats(kind, array + position * kind.size, value, count))
+def _store_as(code: Value, array: Value, position: Value, value: Value, lanes: Value) -> None:
+    for_code(code, lambda kind: store_floats(kind, array + position * kind.size, value, lanes))
 
 
 @inlined
-def finish_combined(sums: int, count: int, width: int, out: int, stride: int, owners: int, shares: int) -> None:
-    for i in range(count):
+def combine_epilogue(sums: int, m: int, width: int, out: int, stride: int, owners: int, shares: int) -> None:
+    for i in range(m):
         row, share = out + read(I32, owners, i) * stride, read(F32, shares, i)
-        later = out + read(I32, owners, min(i + _ROWS_AHEAD, count - 1)) * stride
+        later = out + read(I32, owners, min(i + _ROWS_AHEAD, m - 1)) * stride
         for column in range(0, width, 16):
             prefetch(later + 4 * column)
-            prefetch(row + 4 * (column + PANEL_COLUMNS), 2)
+            prefetch(row + 4 * (column + BLOCK_N), 2)
             product, lanes = _take(sums + i * SUMS_STRIDE + 4 * column), min(16, width - column)
             if share != 0:
                 store(row + 4 * column, fma(product, share, load(F32, 16, row + 4 * column, lanes)), lanes)
 
 
 @inlined
-def finish_gated(
-    kind: Kind, size: int, sums: int, count: int, width: int, out: int, stride: int, activation: int
+def gated_epilogue(
+    kind: Kind, size: int, sums: int, m: int, width: int, out: int, stride: int, activation: int
 ) -> None:
-    for i in range(count):
+    for i in range(m):
         for column in range(0, width, 16):
             value = _gate(activation, sums + i * SUMS_STRIDE + 4 * column)
             store_floats(kind, out + i * stride + column * size, value, min(16, width - column))
 
 
 @inlined
-def finish_linear(
-    kind: Kind, size: int, sums: int, count: int, width: int, out: int, code: int, cell: int, stride: int, bias: int
+def linear_epilogue(
+    kind: Kind, size: int, sums: int, m: int, width: int, out: int, code: int, cell: int, stride: int, bias: int
 ) -> None:
-    for i in range(count):
+    for i in range(m):
         for column in range(0, width, 16):
             value, lanes = _take(sums + i * SUMS_STRIDE + 4 * column), min(16, width - column)
             if bias:

@@ -8,21 +8,21 @@ from collections.abc import Callable
 
 from moeroute.backends.cpu.jit.floats import (
     KINDS,
-    float_argument,
     load_floats,
     read_float,
     store_floats,
     write_float,
 )
+from moeroute.backends.cpu.jit.functions import exp, find_max, score, slope, sum_exp
 from moeroute.backends.cpu.jit.memory import fill_bytes, load, read, scratch, store, write
+from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.tracing import traced
 from moeroute.backends.cpu.jit.values import F32, F64, I32, Value, full
-from moeroute.backends.cpu.routing.kernels.functions import exp, row_mass, row_peak, score, slope
 from moeroute.backends.cpu.routing.kernels.normalization import divisor
 from moeroute.backends.protocol import RENORMALIZE_EPSILON
 
-# From this share of the peak on, the epsilon of renormalising is lost in rounding and the softmax's mass cancels.
-_MASS_CANCELS = 1e-6
+# From this share of the max on, the epsilon of renormalising is lost in rounding and the softmax's sum cancels.
+_SUM_CANCELS = 1e-6
 
 
 def build(dtype: str, scoring: str) -> Callable[..., None]:
@@ -31,38 +31,37 @@ def build(dtype: str, scoring: str) -> Callable[..., None]:
     softmax = scoring == "softmax"
 
     @traced
-    def scores_and_slopes(scores: Value, slopes: Value, peak: Value) -> None:
+    def scores_and_slopes(scores: Value, slopes: Value, row_max: Value) -> None:
         logits = load(F32, 16, scores)
-        result = score(scoring, logits, peak)
+        result = score(scoring, logits, row_max)
         store(scores, result)
         store(slopes, slope(scoring, logits, result))
 
     @traced
-    def unchosen(destination: Value, logits: Value, count: Value, peak: Value, shift: Value) -> None:
-        store_floats(kind, destination, exp(load_floats(kind, 16, logits, count) - peak) * -shift, count)
+    def unchosen(destination: Value, logits: Value, count: Value, row_max: Value, shift: Value) -> None:
+        store_floats(kind, destination, exp(load_floats(kind, 16, logits, count) - row_max) * -shift, count)
 
     def gate_backward(
-        begin: int,
-        end: int,
-        logits: int,
+        part: int,
+        parts: int,
+        logits: Pointer,
         stride: int,
         count: int,
         experts: int,
         k: int,
         renormalize: int,
-        scale: int,
-        ids: int,
-        grad_weights: int,
+        scale: float,
+        ids: Pointer,
+        grad_weights: Pointer,
         grad_code: int,
-        grad_logits: int,
-        parts: int,
-        workspace: int,
+        grad_logits: Pointer,
+        workspace: OptionalPointer,
         workspace_size: int,
     ) -> None:
-        scores = scratch(workspace, begin * workspace_size)
+        scores = scratch(workspace, part * workspace_size)
         slopes = scores + 4 * (k + 16)
         sums = slopes + 4 * (k + 16)  # By expert, since a replay can name one twice.
-        for token in range(begin * count // parts, end * count // parts):
+        for token in range(part * count // parts, (part + 1) * count // parts):
             row, out = logits + token * stride * size, grad_logits + token * experts * size
             chosen = ids + 4 * token * k
             is_real = False
@@ -76,9 +75,9 @@ def build(dtype: str, scoring: str) -> Callable[..., None]:
                 fill_bytes(out, experts * size, 0)
                 continue
 
-            peak = row_peak(kind, size, row, experts) if softmax else full(F32, 0, 0)
+            row_max = find_max(kind, size, row, experts) if softmax else full(F32, 0, 0)
             for choice in range(0, k, 16):
-                scores_and_slopes(scores + 4 * choice, slopes + 4 * choice, peak)
+                scores_and_slopes(scores + 4 * choice, slopes + 4 * choice, row_max)
             chosen_total = weighted = full(F64, 0, 0)
             for choice in range(k):
                 if 0 <= read(I32, chosen, choice) < experts:
@@ -86,15 +85,15 @@ def build(dtype: str, scoring: str) -> Callable[..., None]:
                     chosen_total += chosen_score
                     weighted += chosen_score * read_float(grad_code, grad_weights, token * k + choice)
 
-            is_dense = softmax and not (renormalize and chosen_total > _MASS_CANCELS)
-            mass = row_mass(kind, size, row, experts, peak, 1) if is_dense else 1.0
-            by = divisor(renormalize, chosen_total, mass)
-            factor, mean = float_argument(scale) / by, weighted / by
+            is_dense = softmax and not (renormalize and chosen_total > _SUM_CANCELS)
+            row_sum = sum_exp(kind, size, row, experts, row_max, 1) if is_dense else 1.0
+            by = divisor(renormalize, chosen_total, row_sum)
+            factor, mean = scale / by, weighted / by
             shift = 0.0
             if is_dense:
                 shift = factor * mean * (RENORMALIZE_EPSILON if renormalize else 1.0)
                 for expert in range(0, experts, 16):
-                    unchosen(out + expert * size, row + expert * size, min(16, experts - expert), peak, shift)
+                    unchosen(out + expert * size, row + expert * size, min(16, experts - expert), row_max, shift)
             else:
                 fill_bytes(out, experts * size, 0)
             for choice in range(k):

@@ -1,6 +1,6 @@
 """The gate for up to 16 choices: each lane holds one token, so ranking needs no shuffle and no branch.
 
-Sixteen experts at a time are transposed into columns of keys and merged into the best so far by a sorting network.
+Sixteen experts at a time are transposed into columns of entries and merged into the best so far by a sorting network.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,10 +9,13 @@ from typing import Any
 from moeroute.backends.cpu.jit.floats import (
     KINDS,
     load_floats,
+    load_floats_at,
     split_pairs,
     split_words,
 )
+from moeroute.backends.cpu.jit.functions import find_max, score, sum_exp
 from moeroute.backends.cpu.jit.memory import load, prefetch, read, stack, store, write
+from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.target import NATIVE_LANES as LANES
 from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.transposition import load_columns
@@ -26,8 +29,7 @@ from moeroute.backends.cpu.jit.values import (
     full,
     where,
 )
-from moeroute.backends.cpu.limits import LANE_GATE_GROUPED_EXPERTS, LANE_GATE_GROUPS, LINE, TOKENS_PER_TASK
-from moeroute.backends.cpu.routing.kernels.functions import row_mass, row_peak, score
+from moeroute.backends.cpu.limits import LANE_GATE_GROUPED_EXPERTS, LANE_GATE_GROUPS, LINE
 from moeroute.backends.cpu.routing.kernels.lane_outputs import (
     flags,
     keep_where,
@@ -36,19 +38,19 @@ from moeroute.backends.cpu.routing.kernels.lane_outputs import (
     store_ints,
     store_weights,
 )
-from moeroute.backends.cpu.routing.kernels.normalization import best_two, divisor, group_order, rating, weight
+from moeroute.backends.cpu.routing.kernels.normalization import best_two, divisor, group_key, rating, weight
 from moeroute.backends.cpu.routing.kernels.ranking import (
     EXCLUDED,
-    key_of,
+    entry_of,
+    key_bits,
     merge_columns,
-    order_bits,
-    order_of,
-    split_key,
+    sort_key,
+    split_entry,
     value_of,
 )
 
 TILE = 16
-COLUMN = 4 * LANES  # Bytes in a vector of orders.
+COLUMN = 4 * LANES  # Bytes in a vector of sort keys.
 
 
 @traced
@@ -65,22 +67,26 @@ def build(dtype: str, width: int, scoring: str, biased: bool, grouped: bool) -> 
     """`width` is k rounded up to a power of two."""
     kind = KINDS[dtype]
     size = kind.size
-    key_kind = I64 if biased or kind is F32 else I32
+    entry_kind = I64 if biased or kind is F32 else I32
     softmax = scoring == "softmax"
     rated_softmax = softmax and (biased or grouped)
 
     @traced
-    def tile_orders(address: Value, stride: Value, bias: Value, count: Value, peak: Value, mass: Value) -> list[Value]:
+    def tile_keys(
+        address: Value, stride: Value, bias: Any, count: Value, row_max: Value, row_sum: Value
+    ) -> list[Value]:
         words = load_columns(LANES, address, stride, TILE * size // 4)
         if not biased:
             if kind is F32:
-                return [order_bits(F32, word) for word in words]
-            pairs = (order_bits(kind, word.view(I16)).view(I32) for word in words)
+                return [key_bits(F32, word) for word in words]
+            pairs = (key_bits(kind, word.view(I16)).view(I32) for word in words)
             return [half.view(I32) for pair in pairs for half in split_pairs(pair)]
         logits = [logit for word in words for logit in split_words(kind, word)]
         biases = stack(4, TILE)
-        store(biases, load_floats(F32, TILE, bias, count))
-        return [order_of(F32, rating(scoring, x, peak, mass) + read(F32, biases, i)) for i, x in enumerate(logits)]
+        store(biases, load_floats_at(bias[1], TILE, bias[0], bias[2], count))
+        return [
+            sort_key(F32, rating(scoring, x, row_max, row_sum) + read(F32, biases, i)) for i, x in enumerate(logits)
+        ]
 
     @traced
     def prefetch_tile(address: Value) -> None:
@@ -88,10 +94,8 @@ def build(dtype: str, width: int, scoring: str, biased: bool, grouped: bool) -> 
             prefetch(address + offset)
 
     @inlined
-    def orders_at(
-        rows: int, stride: int, tokens: int, expert: int, experts: int, end: int, bias: int, stats: Any
-    ) -> Any:
-        """The orders of a tile. What lies past a row's end is read too, and ignored, unless it is past the tensor's."""
+    def keys_at(rows: int, stride: int, tokens: int, expert: int, experts: int, end: int, bias: Any, stats: Any) -> Any:
+        """The sort keys of a tile. What lies past a row's end is read too, and ignored, unless it is past the tensor's."""
         address, step, count = rows + expert * size, stride, min(TILE, experts - expert)
         prefetch_tile(rows + LANES * (2 * stride + expert * size))
         if address + (LANES - 1) * stride + TILE * size > end:
@@ -99,50 +103,50 @@ def build(dtype: str, width: int, scoring: str, biased: bool, grouped: bool) -> 
             for token in range(tokens):
                 store(staged + token * TILE * size, load(kind, TILE, address + token * stride, count))
             address, step = staged, TILE * size
-        return tile_orders(address, step, bias + 4 * expert, count, stats[0], stats[1])
+        return tile_keys(address, step, (bias[0], bias[1], expert), count, stats[0], stats[1])
 
     @traced
-    def spill(address: Value, orders: Sequence[Value]) -> None:
-        for position, order in enumerate(orders):
-            store(address + position * COLUMN, order)
+    def spill(address: Value, keys: Sequence[Value]) -> None:
+        for position, key in enumerate(keys):
+            store(address + position * COLUMN, key)
 
     @traced
     def reload(address: Value) -> list[Value]:
         return [load(I32, LANES, address + position * COLUMN) for position in range(TILE)]
 
     @inlined
-    def drop_groups(orders: int, group_size: int, groups: int, kept_groups: int, top: int, stats: Any) -> None:
+    def drop_groups(keys: int, group_size: int, groups: int, kept_groups: int, top: int, stats: Any) -> None:
         ratings = stack(LANE_GATE_GROUPS, COLUMN)
         for group in range(groups):
             first = second = full(I32, LANES, EXCLUDED)
             for expert in range(group * group_size, (group + 1) * group_size):
-                first, second = best_two(first, second, load(I32, LANES, orders + expert * COLUMN))
-            store(ratings + group * COLUMN, group_order(scoring, kind, biased, first, second, top, stats[0], stats[1]))
+                first, second = best_two(first, second, load(I32, LANES, keys + expert * COLUMN))
+            store(ratings + group * COLUMN, group_key(scoring, kind, biased, first, second, top, stats[0], stats[1]))
         for group in range(groups):
             mine, beaten_by = load(I32, LANES, ratings + group * COLUMN), full(I32, LANES, 0)
             for other in range(groups):
                 beaten_by = _tally_wins(beaten_by, mine, load(I32, LANES, ratings + other * COLUMN), other < group)
             for expert in range(group * group_size, (group + 1) * group_size):
-                _exclude_unless_kept(orders + expert * COLUMN, beaten_by, kept_groups)
+                _exclude_unless_kept(keys + expert * COLUMN, beaten_by, kept_groups)
 
     @traced
-    def no_keys() -> list[Value]:
-        return [key_of(key_kind, full(I32, LANES, EXCLUDED), 0)] * width
+    def no_entries() -> list[Value]:
+        return [entry_of(entry_kind, full(I32, LANES, EXCLUDED), 0)] * width
 
     @traced
-    def exclude_from(orders: Sequence[Value], count: Value) -> list[Value]:
-        return [where(count > position, order, EXCLUDED) for position, order in enumerate(orders)]
+    def exclude_from(keys: Sequence[Value], count: Value) -> list[Value]:
+        return [where(count > position, key, EXCLUDED) for position, key in enumerate(keys)]
 
     @traced
-    def merge(best: Sequence[Value], orders: Sequence[Value]) -> list[Value]:
-        # Ageing the few keys that are kept lets the many new ones take constant tags.
-        keys = [key_of(key_kind, order, TILE - 1 - position) for position, order in enumerate(orders)]
-        return merge_columns([key + TILE for key in best], keys)
+    def merge(best: Sequence[Value], keys: Sequence[Value]) -> list[Value]:
+        # Ageing the few entries that are kept lets the many new ones take constant tags.
+        entries = [entry_of(entry_kind, key, TILE - 1 - position) for position, key in enumerate(keys)]
+        return merge_columns([entry + TILE for entry in best], entries)
 
     @traced
     def unpack(best: Sequence[Value], experts: Value) -> tuple[list[Value], list[Value]]:
-        orders, tags = zip(*map(split_key, best), strict=True)
-        return [value_of(kind, order) for order in orders], [((experts - 1) | (TILE - 1)) - tag for tag in tags]
+        keys, tags = zip(*map(split_entry, best), strict=True)
+        return [value_of(kind, key) for key in keys], [((experts - 1) | (TILE - 1)) - tag for tag in tags]
 
     @traced
     def reload_logits(address: Value) -> list[Value]:
@@ -159,78 +163,80 @@ def build(dtype: str, width: int, scoring: str, biased: bool, grouped: bool) -> 
         return reload_logits(logits)
 
     @traced
-    def weigh(logits: Sequence[Value], k: Value, renormalize: Value, scale: Value, stats: Any) -> list[Value]:
-        peak, mass = stats
-        scores = [score(scoring, logit, peak) for logit in logits]
+    def normalize(logits: Sequence[Value], k: Value, renormalize: Value, scale: Value, stats: Any) -> list[Value]:
+        row_max, row_sum = stats
+        scores = [score(scoring, logit, row_max) for logit in logits]
         counted = [s if 2 * choice <= width - 1 else where(k > choice, s, 0.0) for choice, s in enumerate(scores)]
         sums = [s.to(F64) for s in counted]
         while half := len(sums) // 2:  # In the order that the other gate kernel adds its lanes in.
             sums = [x + y for x, y in zip(sums[:half], sums[half:], strict=True)]
-        by = divisor(renormalize, sums[0], mass).to(F32)
+        by = divisor(renormalize, sums[0], row_sum).to(F32)
         return [weight(s, by, scale) for s in scores]
 
     def gate(
-        begin: int,
-        end: int,
-        logits: int,
+        part: int,
+        parts: int,
+        logits: Pointer,
         stride: int,
         count: int,
-        bias: int,
-        mask: int,
-        finished: int,
-        weights: int,
-        ids: int,
-        row_idx: int,
+        bias: OptionalPointer,
+        mask: OptionalPointer,
+        finished: OptionalPointer,
+        weights: Pointer,
+        ids: Pointer,
+        row_idx: OptionalPointer,
         experts: int,
         k: int,
         renormalize: int,
-        scale: int,
+        scale: float,
         groups: int,
         kept_groups: int,
         group_top: int,
+        bias_code: int,
         weights_code: int,
     ) -> None:
         stride *= size
         logits_end = logits + (count - 1) * stride + experts * size
-        peaks, masses = stack(4, LANES), stack(8, LANES)
-        store(peaks, full(F32, LANES, 0))
-        store(masses, full(F64, LANES, 1))
-        for first in range(begin * TOKENS_PER_TASK, min(end * TOKENS_PER_TASK, count), LANES):
+        maxima, row_sums = stack(4, LANES), stack(8, LANES)
+        store(maxima, full(F32, LANES, 0))
+        store(row_sums, full(F64, LANES, 1))
+        blocks = (count + LANES - 1) // LANES
+        for first in range(blocks * part // parts * LANES, blocks * (part + 1) // parts * LANES, LANES):
             rows, tokens = logits + first * stride, min(LANES, count - first)
             if rated_softmax:
                 for token in range(tokens):
-                    peak = row_peak(kind, size, rows + token * stride, experts)
-                    write(F32, peaks, token, peak)
-                    write(F64, masses, token, row_mass(kind, size, rows + token * stride, experts, peak, 4))
-            stats = load(F32, LANES, peaks), load(F64, LANES, masses)
+                    row_max = find_max(kind, size, rows + token * stride, experts)
+                    write(F32, maxima, token, row_max)
+                    write(F64, row_sums, token, sum_exp(kind, size, rows + token * stride, experts, row_max, 4))
+            stats = load(F32, LANES, maxima), load(F64, LANES, row_sums)
 
             if grouped:
                 spilled = stack(LANE_GATE_GROUPED_EXPERTS, COLUMN)
                 for expert in range(0, experts, TILE):
-                    tile = orders_at(rows, stride, tokens, expert, experts, logits_end, bias, stats)
+                    tile = keys_at(rows, stride, tokens, expert, experts, logits_end, (bias, bias_code), stats)
                     spill(spilled + expert * COLUMN, tile)
                 drop_groups(spilled, experts // groups, groups, kept_groups, group_top, stats)
-            best = no_keys()
+            best = no_entries()
             for expert in range(0, experts, TILE):
                 if grouped:
-                    orders = reload(spilled + expert * COLUMN)
+                    keys = reload(spilled + expert * COLUMN)
                 else:
-                    orders = orders_at(rows, stride, tokens, expert, experts, logits_end, bias, stats)
+                    keys = keys_at(rows, stride, tokens, expert, experts, logits_end, (bias, bias_code), stats)
                 if expert + TILE > experts:
-                    orders = exclude_from(orders, experts - expert)
-                best = merge(best, orders)
+                    keys = exclude_from(keys, experts - expert)
+                best = merge(best, keys)
             chosen_logits, chosen = unpack(best, experts)
             if biased:
                 chosen_logits = gather_logits(rows, stride, tokens, chosen, k)
 
             if softmax and not rated_softmax:
-                store(peaks, chosen_logits[0])
-                if not renormalize:  # Otherwise the mass cancels, since the peak is among the chosen.
+                store(maxima, chosen_logits[0])
+                if not renormalize:  # Otherwise the sum cancels, since the max is among the chosen.
                     for token in range(tokens):
-                        peak = read(F32, peaks, token)
-                        write(F64, masses, token, row_mass(kind, size, rows + token * stride, experts, peak, 4))
-                stats = chosen_logits[0], load(F64, LANES, masses)
-            result = weigh(chosen_logits, k, renormalize, scale, stats)
+                        row_max = read(F32, maxima, token)
+                        write(F64, row_sums, token, sum_exp(kind, size, rows + token * stride, experts, row_max, 4))
+                stats = chosen_logits[0], load(F64, LANES, row_sums)
+            result = normalize(chosen_logits, k, renormalize, scale, stats)
 
             if mask:
                 real = flags(mask, first, tokens)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from moeroute.backends.cpu.jit.floats import KINDS, for_code, read_float, store_floats, widen
+from moeroute.backends.cpu.jit.floats import KINDS, for_code, load_floats_at, read_float, store_floats, widen
+from moeroute.backends.cpu.jit.functions import find_max, score, sum_exp, total
 from moeroute.backends.cpu.jit.memory import (
     fill_bytes,
     first_lanes,
@@ -15,11 +16,11 @@ from moeroute.backends.cpu.jit.memory import (
     store,
     write,
 )
+from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.values import F32, F64, I8, I32, I64, Value, constants, full, where
-from moeroute.backends.cpu.routing.kernels.functions import row_mass, row_peak, score, total
-from moeroute.backends.cpu.routing.kernels.normalization import best_two, divisor, group_order, rating, weight
-from moeroute.backends.cpu.routing.kernels.ranking import EXCLUDED, order_of
+from moeroute.backends.cpu.routing.kernels.normalization import best_two, divisor, group_key, rating, weight
+from moeroute.backends.cpu.routing.kernels.ranking import EXCLUDED, sort_key
 from moeroute.backends.cpu.routing.kernels.selection import build_selection
 
 _PREFETCH_BYTES = 2048
@@ -41,77 +42,77 @@ def _row_numbers(token: Value, choice: Value, count: Value) -> Value:
 def build(dtype: str, scoring: str, biased: bool, grouped: bool) -> Callable[..., None]:
     kind = KINDS[dtype]
     size = kind.size
-    key_kind = I64 if biased or grouped or kind is F32 else I32
+    entry_kind = I64 if biased or grouped or kind is F32 else I32
     softmax = scoring == "softmax"
-    select = build_selection(key_kind)
+    select = build_selection(entry_kind)
 
     @traced
-    def store_orders(
-        array: Value, row: Value, bias: Value, expert: Value, peak: Value, mass: Value, count: Any = None
+    def store_keys(
+        array: Value, row: Value, bias: Any, expert: Value, row_max: Value, row_sum: Value, count: Any = None
     ) -> None:
         prefetch(row + expert * size + _PREFETCH_BYTES)
         stored = load(kind, 16, row + expert * size, count)
         if biased:
-            biases = load(F32, 16, bias + 4 * expert, count)
-            orders = order_of(F32, rating(scoring, widen(kind, stored), peak, mass) + biases)
+            biases = load_floats_at(bias[1], 16, bias[0], expert, count)
+            keys = sort_key(F32, rating(scoring, widen(kind, stored), row_max, row_sum) + biases)
         else:
-            orders = order_of(kind, stored)
-        store(array + 4 * expert, orders if count is None else where(first_lanes(16, count), orders, EXCLUDED))
+            keys = sort_key(kind, stored)
+        store(array + 4 * expert, keys if count is None else where(first_lanes(16, count), keys, EXCLUDED))
 
     @inlined
     def rate_groups(
-        orders: int, ratings: int, group_size: int, groups: int, top: int, peak: float, mass: float
+        keys: int, ratings: int, group_size: int, groups: int, top: int, row_max: float, row_sum: float
     ) -> None:
         for group in range(groups):
             first = second = full(I32, 0, EXCLUDED)
             for expert in range(group * group_size, (group + 1) * group_size):
-                first, second = best_two(first, second, load(I32, 0, orders + 4 * expert))
-            write(I32, ratings, group, group_order(scoring, kind, biased, first, second, top, peak, mass))
+                first, second = best_two(first, second, load(I32, 0, keys + 4 * expert))
+            write(I32, ratings, group, group_key(scoring, kind, biased, first, second, top, row_max, row_sum))
         store(ratings + 4 * groups, full(I32, 16, EXCLUDED))
 
     @traced
-    def score_in_place(address: Value, ids: Value, count: Value, peak: Value) -> Value:
+    def score_in_place(address: Value, ids: Value, count: Value, row_max: Value) -> Value:
         valid = first_lanes(16, count) & (load(I32, 16, ids, count) >= 0)
-        scores = where(valid, score(scoring, load(F32, 16, address), peak), 0.0)
+        scores = where(valid, score(scoring, load(F32, 16, address), row_max), 0.0)
         store(address, scores)
         return scores.to(F64)
 
     def gate(
-        begin: int,
-        end: int,
-        logits: int,
+        part: int,
+        parts: int,
+        logits: Pointer,
         stride: int,
         count: int,
-        bias: int,
-        mask: int,
-        finished: int,
-        weights: int,
-        ids: int,
-        row_idx: int,
+        bias: OptionalPointer,
+        mask: OptionalPointer,
+        finished: OptionalPointer,
+        weights: Pointer,
+        ids: Pointer,
+        row_idx: OptionalPointer,
         experts: int,
         k: int,
         renormalize: int,
-        scale: int,
+        scale: float,
         groups: int,
         kept_groups: int,
         group_top: int,
+        bias_code: int,
         weights_code: int,
-        replay: int,
+        replay: OptionalPointer,
         replay_itemsize: int,
-        parts: int,
-        workspace: int,
+        workspace: OptionalPointer,
         workspace_size: int,
     ) -> None:
-        orders = scratch(workspace, begin * workspace_size)
-        ratings = orders + 4 * ((experts + 15) & -16)
-        keys = ratings + 4 * ((groups + 31) & -16)
-        for token in range(begin * count // parts, end * count // parts):
+        keys = scratch(workspace, part * workspace_size)
+        ratings = keys + 4 * ((experts + 15) & -16)
+        entries = ratings + 4 * ((groups + 31) & -16)
+        for token in range(part * count // parts, (part + 1) * count // parts):
             row, chosen = logits + token * stride * size, ids + 4 * token * k
-            peak, mass = full(F32, 0, 0), full(F64, 0, 1)
-            peak_is_chosen = not (biased or grouped or replay)
-            if softmax and not peak_is_chosen:
-                peak = row_peak(kind, size, row, experts)
-                mass = row_mass(kind, size, row, experts, peak, 4)
+            row_max, row_sum = full(F32, 0, 0), full(F64, 0, 1)
+            max_is_chosen = not (biased or grouped or replay)
+            if softmax and not max_is_chosen:
+                row_max = find_max(kind, size, row, experts)
+                row_sum = sum_exp(kind, size, row, experts, row_max, 4)
 
             if mask and not read(I8, mask, token):
                 fill_bytes(chosen, 4 * k, 0xFF)
@@ -122,30 +123,30 @@ def build(dtype: str, scoring: str, biased: bool, grouped: bool) -> Callable[...
             else:
                 whole = experts & -16
                 for expert in range(0, whole, 16):
-                    store_orders(orders, row, bias, expert, peak, mass)
+                    store_keys(keys, row, (bias, bias_code), expert, row_max, row_sum)
                 if whole < experts:
-                    store_orders(orders, row, bias, whole, peak, mass, experts - whole)
+                    store_keys(keys, row, (bias, bias_code), whole, row_max, row_sum, experts - whole)
                 if grouped:
                     group_size = experts // groups
-                    rate_groups(orders, ratings, group_size, groups, group_top, peak, mass)
-                    select(ratings, groups, groups, keys, ratings)
+                    rate_groups(keys, ratings, group_size, groups, group_top, row_max, row_sum)
+                    select(ratings, groups, groups, entries, ratings)
                     for place in range(kept_groups, groups):
                         dropped = read(I32, ratings, place) * group_size
                         for expert in range(dropped, dropped + group_size):
-                            write(I32, orders, expert, EXCLUDED)
-                select(orders, experts, k, keys, chosen)
+                            write(I32, keys, expert, EXCLUDED)
+                select(keys, experts, k, entries, chosen)
 
-            scores = orders
+            scores = keys
             for choice in range(k):
                 write(F32, scores, choice, read_float(kind, row, max(0, read(I32, chosen, choice))))
-            if softmax and peak_is_chosen:
-                peak = read(F32, scores, 0)
-                if not renormalize:  # Otherwise the mass cancels.
-                    mass = row_mass(kind, size, row, experts, peak, 4)
+            if softmax and max_is_chosen:
+                row_max = read(F32, scores, 0)
+                if not renormalize:  # Otherwise the sum cancels.
+                    row_sum = sum_exp(kind, size, row, experts, row_max, 4)
             chosen_total = full(F64, 16, 0)
             for choice in range(0, k, 16):
-                chosen_total += score_in_place(scores + 4 * choice, chosen + 4 * choice, min(16, k - choice), peak)
-            by = divisor(renormalize, total(chosen_total), mass)
+                chosen_total += score_in_place(scores + 4 * choice, chosen + 4 * choice, min(16, k - choice), row_max)
+            by = divisor(renormalize, total(chosen_total), row_sum)
             for choice in range(0, k, 16):
                 slot, lanes = token * k + choice, min(16, k - choice)
                 _store_weights(weights, weights_code, slot, scores + 4 * choice, ids + 4 * slot, by, scale, lanes)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from moeroute.backends.cpu.jit.memory import fence, read, read_index
+from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.values import I32
 from moeroute.backends.cpu.routing.kernels.rows import copy_row, zero_unused_rows
 
@@ -11,30 +12,32 @@ _LONG_ROW = 512  # Bytes from which a copy costs far more than every thread read
 
 def build() -> Callable[..., None]:
     def permute(
-        begin: int,
-        end: int,
+        part: int,
         parts: int,
-        tokens: int,
+        tokens: Pointer,
         stride: int,
         row_size: int,
-        index: int,
+        index: Pointer,
         itemsize: int,
         slots: int,
         k: int,
         start: int,
         stop: int,
-        row_to_slot: int,
-        offsets: int,
+        row_to_slot: OptionalPointer,
+        offsets: OptionalPointer,
         experts: int,
-        out: int,
+        out: Pointer,
         streaming: int,
     ) -> None:
-        rows = max(0, min(stop - start, read(I32, offsets, experts - 1))) if offsets else stop - start
-        first, last, low, high = begin * slots // parts, end * slots // parts, start, stop
+        """`experts` is the length of `offsets`, or -1 without them."""
+        rows = stop - start
+        if experts >= 0:
+            rows = max(0, min(rows, read(I32, offsets, experts - 1))) if experts else 0
+        first, last, low, high = part * slots // parts, (part + 1) * slots // parts, start, stop
         if not streaming and row_size >= _LONG_ROW:
             # While the output stays in the caches, threads that write neighbouring rows take lines from each other.
-            first, last, low = 0, slots, start + begin * rows // parts
-            high = stop if end == parts else start + end * rows // parts
+            first, last, low = 0, slots, start + part * rows // parts
+            high = stop if part + 1 == parts else start + (part + 1) * rows // parts
         token, choice = divmod(first, max(k, 1))
         destination = source = 0
         for slot in range(first, last):
@@ -48,8 +51,7 @@ def build() -> Callable[..., None]:
         if destination:
             copy_row(destination, source, row_size, streaming, destination)
         if row_to_slot:
-            for part in range(begin, end):
-                zero_unused_rows(part, parts, out, row_size, row_to_slot, rows)
+            zero_unused_rows(part, parts, out, row_size, row_to_slot, rows)
         if streaming:
             fence()
 

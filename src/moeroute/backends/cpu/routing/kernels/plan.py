@@ -1,13 +1,14 @@
 """A stable counting sort of slots by expert.
 
-Each part of the slots has a row of `tallies`. COUNT fills it, SCAN turns it into the place within each expert's run at
-which that part starts, and PLACE deals out the rows, up to the ends that SCAN left in one more row.
-One part does all three in one launch.
+Each share of the slots has a row of `tallies`. COUNT fills it, SCAN turns it into the place within each expert's run at
+which that share starts, and PLACE deals out the rows, up to the ends that SCAN left in one more row.
+With one share, one part does all three in one launch.
 """
 
 from collections.abc import Callable
 
 from moeroute.backends.cpu.jit.memory import fill_bytes, load, read, read_index, scratch, write
+from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.values import I32, I64, Kind, Value, branch, intrinsic, lane_bits
 from moeroute.backends.cpu.limits import COUNT, PLACE, SCAN
@@ -46,59 +47,55 @@ def _tally(tallies: int, ids: int, itemsize: int, slot: int, end: int, first_exp
 
 def build() -> Callable[..., None]:
     def plan(
-        begin: int,
-        end: int,
-        phases: int,
+        part: int,
         parts: int,
-        workspace: int,
+        phases: int,
+        shares: int,
+        workspace: OptionalPointer,
         tallies_size: int,
-        ids: int,
+        ids: Pointer,
         itemsize: int,
         slots: int,
         first_expert: int,
         experts: int,
         capacity: int,
         align: int,
-        slot_to_row: int,
-        row_to_slot: int,
+        slot_to_row: OptionalPointer,
+        row_to_slot: OptionalPointer,
         rows: int,
-        counts: int,
-        offsets: int,
+        counts: OptionalPointer,
+        offsets: OptionalPointer,
     ) -> None:
-        table = scratch(workspace, 0)
+        table, first, last = scratch(workspace, 0), part * slots // parts, (part + 1) * slots // parts
+        tallies, ends = table + part * tallies_size, table + shares * tallies_size
         if phases & COUNT:
-            for part in range(begin, end):
-                tallies = table + part * tallies_size
-                fill_bytes(tallies, 4 * (experts + 1), 0)
-                _tally(
-                    tallies, ids, itemsize, part * slots // parts, (part + 1) * slots // parts, first_expert, experts
-                )
+            fill_bytes(tallies, 4 * (experts + 1), 0)
+            _tally(tallies, ids, itemsize, first, last, first_expert, experts)
         if phases & SCAN:
             row = 0
             for expert in range(experts):
                 kept = 0
-                for part in range(parts):
-                    tally = read(I32, table + part * tallies_size, expert)
-                    write(I32, table + part * tallies_size, expert, row + kept)
+                for share in range(shares):
+                    tally = read(I32, table + share * tallies_size, expert)
+                    write(I32, table + share * tallies_size, expert, row + kept)
                     kept = min(kept + tally, capacity)
-                write(I32, counts, expert, kept)
-                write(I32, table + parts * tallies_size, expert, row + kept)
+                write(I32, ends, expert, row + kept)
                 row += kept if align == 1 else (kept + align - 1) // align * align
-                write(I32, offsets, expert, row)
-            write(I32, table + parts * tallies_size, experts, 0)  # The bucket of skipped slots has no room.
+                if counts:
+                    write(I32, counts, expert, kept)
+                if offsets:
+                    write(I32, offsets, expert, row)
+            write(I32, ends, experts, 0)  # The bucket of skipped slots has no room.
             fill_bytes(row_to_slot, 4 * rows, 0xFF)
         if phases & PLACE:
-            ends = table + parts * tallies_size
-            for part in range(begin, end):
-                cursors = table + part * tallies_size
-                for slot in range(part * slots // parts, (part + 1) * slots // parts):
-                    expert = _bucket(read_index(ids, itemsize, slot), first_expert, experts)
-                    row = read(I32, cursors, expert)
-                    if row < read(I32, ends, expert):
-                        write(I32, cursors, expert, row + 1)
-                        write(I32, row_to_slot, row, slot)
-                    else:
-                        row = -1
-                    write(I32, slot_to_row, slot, row)
+            for slot in range(first, last):
+                expert = _bucket(read_index(ids, itemsize, slot), first_expert, experts)
+                row = read(I32, tallies, expert)
+                if row < read(I32, ends, expert):
+                    write(I32, tallies, expert, row + 1)
+                    write(I32, row_to_slot, row, slot)
+                else:
+                    row = -1
+                write(I32, slot_to_row, slot, row)
 
     return plan

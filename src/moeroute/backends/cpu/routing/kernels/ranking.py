@@ -1,10 +1,10 @@
 """Ranking by integer keys, with sorting networks.
 
-An *order* is an int32 that compares as its float does in a stable descending sort: -0.0 equals 0.0 and NaN is highest.
-A *key* joins an order and a tag that falls as the id rises, so that one integer `max` also breaks ties:
+A *sort key* is an int32 that compares as its float does in a stable descending sort: -0.0 equals 0.0 and NaN is highest.
+An *entry* joins a sort key and a tag that falls as the id rises, so that one integer `max` also breaks ties:
 
-    narrow, for 16-bit logits   [ order: 16 | tag: 16 ]
-    wide                        [ order: 32 | tag: 32 ]
+    narrow, for 16-bit logits   [ key: 16 | tag: 16 ]
+    wide                        [ key: 32 | tag: 32 ]
 """
 
 from collections.abc import Iterator, Sequence
@@ -30,49 +30,49 @@ from moeroute.backends.cpu.jit.values import (
 )
 
 EXCLUDED = -(2**31)
-"""An order below that of -inf."""
+"""A sort key below that of -inf."""
 LAST_TAG = 0xFFFF
 _INFINITY_BITS = {F32: 0x7F800000, BF16: 0x7F80, F16: 0x7C00}
 
 
-def order_bits(kind: Kind, bits: Value) -> Value:
-    """The orders of floats given as integers of their own width."""
+def key_bits(kind: Kind, bits: Value) -> Value:
+    """The sort keys of floats given as integers of their own width."""
     highest = 2 ** (8 * kind.size - 1) - 1
     magnitude = bits & highest
     return where(magnitude > _INFINITY_BITS[kind], highest, where(bits < 0, -magnitude, magnitude))
 
 
 @traced
-def order_of(kind: Kind, stored: Value) -> Value:
+def sort_key(kind: Kind, stored: Value) -> Value:
     if kind is F32:
-        return order_bits(F32, stored.view(I32))
-    return order_bits(kind, stored).to(I32) << 16
+        return key_bits(F32, stored.view(I32))
+    return key_bits(kind, stored).to(I32) << 16
 
 
 @traced
-def value_of(kind: Kind, order: Value) -> Value:
-    """The float32 that an order, or a narrow key, came from."""
+def value_of(kind: Kind, key: Value) -> Value:
+    """The float32 that a sort key, or a narrow entry, came from."""
     if kind is not F32:
-        order = order >> 16
-    bits = where(order < 0, -order | -(2 ** (8 * kind.size - 1)), order)
+        key = key >> 16
+    bits = where(key < 0, -key | -(2 ** (8 * kind.size - 1)), key)
     if kind is F16:
         return widen(F16, bits.to(I16))
     return (bits << 16 if kind is BF16 else bits).view(F32)
 
 
 @traced
-def key_of(key_kind: Kind, order: Value, tag: Any) -> Value:
-    tag = full(I32, order.lanes, tag)
-    if key_kind is I32:
-        return order | tag
-    return shuffle(tag, order, (lane // 2 + lane % 2 * order.lanes for lane in range(2 * order.lanes))).view(I64)
+def entry_of(entry_kind: Kind, key: Value, tag: Any) -> Value:
+    tag = full(I32, key.lanes, tag)
+    if entry_kind is I32:
+        return key | tag
+    return shuffle(tag, key, (lane // 2 + lane % 2 * key.lanes for lane in range(2 * key.lanes))).view(I64)
 
 
-def split_key(key: Value) -> tuple[Value, Value]:
-    """The order and the tag."""
-    if key.kind is I32:
-        return key & ~LAST_TAG, key & LAST_TAG
-    return (key >> 32).to(I32), key.to(I32)
+def split_entry(entry: Value) -> tuple[Value, Value]:
+    """The sort key and the tag."""
+    if entry.kind is I32:
+        return entry & ~LAST_TAG, entry & LAST_TAG
+    return (entry >> 32).to(I32), entry.to(I32)
 
 
 def _odd_even_network(count: int) -> Iterator[tuple[int, int]]:
@@ -89,11 +89,14 @@ def _odd_even_network(count: int) -> Iterator[tuple[int, int]]:
         run *= 2
 
 
-def _exchange(keys: Sequence[Value], pairs: Iterator[tuple[int, int]]) -> list[Value]:
-    keys = list(keys)
+def _exchange(entries: Sequence[Value], pairs: Iterator[tuple[int, int]]) -> list[Value]:
+    entries = list(entries)
     for first, second in pairs:
-        keys[first], keys[second] = maximum(keys[first], keys[second]), minimum(keys[first], keys[second])
-    return keys
+        entries[first], entries[second] = (
+            maximum(entries[first], entries[second]),
+            minimum(entries[first], entries[second]),
+        )
+    return entries
 
 
 def _halving(count: int) -> list[int]:
@@ -101,32 +104,32 @@ def _halving(count: int) -> list[int]:
     return [count >> step for step in range(1, count.bit_length())]
 
 
-def merge_columns(best: Sequence[Value], keys: Sequence[Value]) -> list[Value]:
-    """Lane by lane, the `len(best)` largest of the sorted `best` and of `keys`, in descending order."""
+def merge_columns(best: Sequence[Value], entries: Sequence[Value]) -> list[Value]:
+    """Lane by lane, the `len(best)` largest of the sorted `best` and of `entries`, in descending order."""
     count = len(best)
-    for start in range(0, len(keys), count):
-        run = _exchange(keys[start : start + count], _odd_even_network(count))
+    for start in range(0, len(entries), count):
+        run = _exchange(entries[start : start + count], _odd_even_network(count))
         bitonic = [maximum(old, new) for old, new in zip(best, reversed(run), strict=True)]
         best = _exchange(bitonic, ((i, i + d) for d in _halving(count) for i in range(count) if not i & d))
     return list(best)
 
 
-def _exchange_lanes(keys: Value, flip: int) -> Value:
-    """Lane i meets lane i ^ flip, and the lower lane takes the larger key."""
-    partners = shuffle(keys, keys, (lane ^ flip for lane in range(keys.lanes)))
-    is_lower = constants(I32, (lane < lane ^ flip for lane in range(keys.lanes))) != 0
-    return where(is_lower, maximum(keys, partners), minimum(keys, partners))
+def _exchange_lanes(entries: Value, flip: int) -> Value:
+    """Lane i meets lane i ^ flip, and the lower lane takes the larger entry."""
+    partners = shuffle(entries, entries, (lane ^ flip for lane in range(entries.lanes)))
+    is_lower = constants(I32, (lane < lane ^ flip for lane in range(entries.lanes))) != 0
+    return where(is_lower, maximum(entries, partners), minimum(entries, partners))
 
 
 @traced
-def sort_bitonic_lanes(keys: Value, run: int = 16) -> Value:
+def sort_bitonic_lanes(entries: Value, run: int = 16) -> Value:
     for distance in _halving(run):
-        keys = _exchange_lanes(keys, distance)
-    return keys
+        entries = _exchange_lanes(entries, distance)
+    return entries
 
 
 @traced
-def sort_lanes(keys: Value) -> Value:
-    for run in reversed(_halving(keys.lanes)):
-        keys = sort_bitonic_lanes(_exchange_lanes(keys, 2 * run - 1), run)
-    return keys
+def sort_lanes(entries: Value) -> Value:
+    for run in reversed(_halving(entries.lanes)):
+        entries = sort_bitonic_lanes(_exchange_lanes(entries, 2 * run - 1), run)
+    return entries

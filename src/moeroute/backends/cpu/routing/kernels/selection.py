@@ -1,6 +1,6 @@
-"""The ids of the k largest of one long row of orders.
+"""The ids of the k largest of one long row of sort keys.
 
-Only orders above a bar are collected, and whenever there are as many as are kept they are sorted and merged in. The
+Only sort keys above a bar are collected, and whenever there are as many as are kept they are sorted and merged in. The
 first bar lets about 1.4k of a random row through. Each merge raises it, which bounds the work for any other row.
 """
 
@@ -24,123 +24,125 @@ from moeroute.backends.cpu.jit.values import (
 from moeroute.backends.cpu.routing.kernels.ranking import (
     EXCLUDED,
     LAST_TAG,
-    key_of,
+    entry_of,
     sort_bitonic_lanes,
     sort_lanes,
-    split_key,
+    split_entry,
 )
 
 
 @traced
-def _exchange(key_kind: Kind, first: Value, second: Value, mirrored: bool) -> None:
-    x, y = load(key_kind, 16, first), load(key_kind, 16, second)
+def _exchange(entry_kind: Kind, first: Value, second: Value, mirrored: bool) -> None:
+    x, y = load(entry_kind, 16, first), load(entry_kind, 16, second)
     y = y[::-1] if mirrored else y
     store(first, maximum(x, y))
     store(second, minimum(x, y)[::-1] if mirrored else minimum(x, y))
 
 
 @traced
-def _keys(key_kind: Kind, orders: Value, first_id: Value) -> Value:
-    return key_of(key_kind, orders, LAST_TAG - constants(I32, range(16)) - first_id)
+def _entries(entry_kind: Kind, keys: Value, first_id: Value) -> Value:
+    return entry_of(entry_kind, keys, LAST_TAG - constants(I32, range(16)) - first_id)
 
 
 @traced
-def _maxima(orders: Value, stride: Any) -> Value:
+def _maxima(keys: Value, stride: Any) -> Value:
     """Lane by lane, over four vectors that lie `stride` bytes apart."""
-    return pairwise(maximum, [load(I32, 16, orders + stride * i) for i in range(4)])
+    return pairwise(maximum, [load(I32, 16, keys + stride * i) for i in range(4)])
 
 
 @traced
-def _padding(key_kind: Kind) -> Value:
-    return key_of(key_kind, full(I32, 16, EXCLUDED), 0)
+def _padding(entry_kind: Kind) -> Value:
+    return entry_of(entry_kind, full(I32, 16, EXCLUDED), 0)
 
 
 @traced
-def _order_at(key_kind: Kind, address: Value) -> Value:
-    return split_key(load(key_kind, 0, address))[0].to(I64)
+def _key_at(entry_kind: Kind, address: Value) -> Value:
+    return split_entry(load(entry_kind, 0, address))[0].to(I64)
 
 
 @traced
-def _store_ids(key_kind: Kind, destination: Value, keys: Value, count: Value) -> None:
-    store(destination, LAST_TAG - split_key(load(key_kind, 16, keys))[1], count)
+def _store_ids(entry_kind: Kind, destination: Value, entries: Value, count: Value) -> None:
+    store(destination, LAST_TAG - split_entry(load(entry_kind, 16, entries))[1], count)
 
 
-def build_selection(key_kind: Kind) -> Callable[..., None]:
-    size = key_kind.size
+def build_selection(entry_kind: Kind) -> Callable[..., None]:
+    size = entry_kind.size
     vector = 16 * size
 
     @inlined
-    def sort_bitonic(keys: int, length: int, run: int) -> None:
+    def sort_bitonic(entries: int, length: int, run: int) -> None:
         """Sort each bitonic `run` of bytes."""
         distance = run >> 1
         while distance >= vector:
             for offset in range(0, length >> 1, vector):
-                first = keys + offset + (offset & -distance)
-                _exchange(key_kind, first, first + distance, False)
+                first = entries + offset + (offset & -distance)
+                _exchange(entry_kind, first, first + distance, False)
             distance >>= 1
-        for address in range(keys, keys + length, vector):
-            store(address, sort_bitonic_lanes(load(key_kind, 16, address)))
+        for address in range(entries, entries + length, vector):
+            store(address, sort_bitonic_lanes(load(entry_kind, 16, address)))
 
     @subroutine
-    def sort(keys: int, length: int) -> None:
-        for address in range(keys, keys + length, vector):
-            store(address, sort_lanes(load(key_kind, 16, address)))
+    def sort(entries: int, length: int) -> None:
+        for address in range(entries, entries + length, vector):
+            store(address, sort_lanes(load(entry_kind, 16, address)))
         run = vector
         while run < length:
             for offset in range(0, length >> 1, vector):
                 first = offset + (offset & -run)
-                _exchange(key_kind, keys + first, keys + (first ^ (2 * run - vector)), True)
-            sort_bitonic(keys, length, run)
+                _exchange(entry_kind, entries + first, entries + (first ^ (2 * run - vector)), True)
+            sort_bitonic(entries, length, run)
             run *= 2
 
     @inlined
-    def first_bar(orders: int, count: int, k: int, buckets: int, keys: int) -> int:
-        """An order that at least k beat: just under the k-th largest of the buckets' maxima."""
+    def first_bar(keys: int, count: int, k: int, buckets: int, entries: int) -> int:
+        """A sort key that at least k beat: just under the k-th largest of the buckets' maxima."""
         for bucket in range(0, buckets, 16):
-            maxima, position = load(I32, 16, orders + 4 * bucket), bucket + buckets
+            maxima, position = load(I32, 16, keys + 4 * bucket), bucket + buckets
             while position + 3 * buckets < count:
-                maxima = maximum(maxima, _maxima(orders + 4 * position, 4 * buckets))
+                maxima = maximum(maxima, _maxima(keys + 4 * position, 4 * buckets))
                 position += 4 * buckets
             while position < count:
-                maxima = maximum(maxima, load(I32, 16, orders + 4 * position))
+                maxima = maximum(maxima, load(I32, 16, keys + 4 * position))
                 position += buckets
-            store(keys + bucket * size, key_of(key_kind, maxima, 0))
-        sort(keys, buckets * size)
-        return max(EXCLUDED, _order_at(key_kind, keys + (k - 1) * size) - 1)
+            store(entries + bucket * size, entry_of(entry_kind, maxima, 0))
+        sort(entries, buckets * size)
+        return max(EXCLUDED, _key_at(entry_kind, entries + (k - 1) * size) - 1)
 
     @subroutine
-    def select(orders: int, count: int, k: int, best: int, ids: int) -> None:
-        """`orders` is padded to whole vectors with EXCLUDED. `best` is room for 4k + 48 keys."""
+    def select(keys: int, count: int, k: int, best: int, ids: int) -> None:
+        """`keys` is padded to whole vectors with EXCLUDED. `best` is room for 4k + 48 entries."""
         kept = 16
         while kept < k:
             kept *= 2
         bar = EXCLUDED
         if count >= 4 * kept:
-            bar = first_bar(orders, count, k, kept if 2 * k <= kept else 2 * kept, best)
+            bar = first_bar(keys, count, k, kept if 2 * k <= kept else 2 * kept, best)
         length, mostly_below = kept * size, count > 64 * kept
         collected, waiting, position = best, 0, 0
         while position < count or waiting > 0:
             while position < count and waiting < kept:
                 if mostly_below and position & 63 == 0:  # Branch only where that can be predicted.
-                    while position + 64 < count and not lane_bits(_maxima(orders + 4 * position, 64) > bar):
+                    while position + 64 < count and not lane_bits(_maxima(keys + 4 * position, 64) > bar):
                         position += 64
-                candidates = load(I32, 16, orders + 4 * position)
-                waiting += append(collected + waiting * size, _keys(key_kind, candidates, position), candidates > bar)
+                candidates = load(I32, 16, keys + 4 * position)
+                waiting += append(
+                    collected + waiting * size, _entries(entry_kind, candidates, position), candidates > bar
+                )
                 position += 16
             if waiting == 0:
                 break
-            surplus = load(key_kind, 16, collected + length)
+            surplus = load(entry_kind, 16, collected + length)
             for address in range(collected + waiting * size, collected + length, vector):
-                store(address, _padding(key_kind))
+                store(address, _padding(entry_kind))
             sort(collected, length)
             if collected != best:
                 for offset in range(0, length, vector):
-                    _exchange(key_kind, best + offset, collected + length - vector - offset, True)
+                    _exchange(entry_kind, best + offset, collected + length - vector - offset, True)
                 sort_bitonic(best, length, length)
             collected, waiting = best + length, max(0, waiting - kept)
             store(collected, surplus)
-            bar = max(bar, _order_at(key_kind, best + (k - 1) * size))
+            bar = max(bar, _key_at(entry_kind, best + (k - 1) * size))
         for choice in range(0, k, 16):
-            _store_ids(key_kind, ids + 4 * choice, best + choice * size, min(16, k - choice))
+            _store_ids(entry_kind, ids + 4 * choice, best + choice * size, min(16, k - choice))
 
     return select

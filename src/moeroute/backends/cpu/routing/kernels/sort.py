@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from moeroute.backends.cpu.jit.memory import fill_bytes, read, read_index, stack, write
+from moeroute.backends.cpu.jit.signature import Pointer
 from moeroute.backends.cpu.jit.tracing import traced
 from moeroute.backends.cpu.jit.values import I32, I64, Value, full, where
 
@@ -27,7 +28,9 @@ def _shifted(key: Value, shift: Value) -> Value:
 
 
 def build() -> Callable[..., None]:
-    def sort(begin: int, end: int, ids: int, itemsize: int, slots: int, slot_to_row: int, row_to_slot: int) -> None:
+    def sort(
+        part: int, parts: int, ids: Pointer, itemsize: int, slots: int, slot_to_row: Pointer, row_to_slot: Pointer
+    ) -> None:
         largest = 0
         for slot in range(slots):
             largest = max(largest, read_index(ids, itemsize, slot))

@@ -21,6 +21,7 @@ from moeroute.backends.cpu.jit.memory import (
     stream,
     write,
 )
+from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.target import NATIVE_LANES
 from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.values import F32, I32, I64, Value, branch, fma, full, maximum, minimum
@@ -146,39 +147,38 @@ def build(dtype: str, short_lines: int) -> Callable[..., None]:
         finish(out, sums, False, row_size)
 
     def unpermute(
-        begin: int,
-        end: int,
+        part: int,
         parts: int,
-        workspace: int,
+        workspace: OptionalPointer,
         workspace_size: int,
-        rows: int,
+        rows: Pointer,
         stride: int,
         hidden: int,
-        index: int,
+        index: Pointer,
         itemsize: int,
         tokens: int,
         k: int,
         start: int,
         stop: int,
-        weights: int,
+        weights: OptionalPointer,
         weights_code: int,
-        out: int,
+        out: Pointer,
         streaming: int,
-        skip1: int,
-        skip2: int,
-        bias: int,
+        skip1: OptionalPointer,
+        skip2: OptionalPointer,
+        bias: OptionalPointer,
         experts: int,
-        ids: int,
+        ids: OptionalPointer,
         ids_itemsize: int,
     ) -> None:
-        terms, ends = scratch(workspace, begin * workspace_size), stack(TERMS_PER_BATCH, 4)
+        terms, ends = scratch(workspace, part * workspace_size), stack(TERMS_PER_BATCH, 4)
         row_size = hidden * size
         if row_size == 0:
             return
         # Work is shared out by the block of columns, so a few wide tokens still keep every thread busy.
         blocks = max(1, row_size // block)
-        first_token, left = divmod(tokens * blocks * begin // parts, blocks)
-        last_token, right = divmod(tokens * blocks * end // parts - 1, blocks)
+        first_token, left = divmod(tokens * blocks * part // parts, blocks)
+        last_token, right = divmod(tokens * blocks * (part + 1) // parts - 1, blocks)
         in_passes = size == 2 and streaming != 0 and hidden <= _CARRIED_COLUMNS
         token, carried = first_token, stack(_CARRIED_COLUMNS, 4)
         while token <= last_token:

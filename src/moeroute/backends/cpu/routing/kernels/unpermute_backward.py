@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from moeroute.backends.cpu.jit.floats import KINDS, join_line, load_line, read_float, write_float
+from moeroute.backends.cpu.jit.functions import total
 from moeroute.backends.cpu.jit.memory import fence, prefetch, read, read_index, store, stream
+from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.values import F32, F64, I32, Value, branch, fma, full, pairwise, where
 from moeroute.backends.cpu.limits import LINE, PREFETCH_BYTES
-from moeroute.backends.cpu.routing.kernels.functions import total
 from moeroute.backends.cpu.routing.kernels.rows import zero_unused_rows
 
 
@@ -75,32 +76,31 @@ def build(dtype: str) -> Callable[..., None]:
             store_line(out + offset, sums, count)
 
     def unpermute_backward(
-        begin: int,
-        end: int,
+        part: int,
         parts: int,
-        grad_out: int,
+        grad_out: Pointer,
         grad_stride: int,
-        rows: int,
+        rows: OptionalPointer,
         stride: int,
         hidden: int,
-        index: int,
+        index: Pointer,
         itemsize: int,
         slots: int,
         k: int,
         start: int,
         stop: int,
-        weights: int,
+        weights: OptionalPointer,
         weights_code: int,
-        row_to_slot: int,
-        next_slot: int,
-        grad_rows: int,
+        row_to_slot: OptionalPointer,
+        next_slot: OptionalPointer,
+        grad_rows: OptionalPointer,
         row_count: int,
-        grad_weights: int,
+        grad_weights: OptionalPointer,
         grad_weights_code: int,
         streaming: int,
     ) -> None:
         row_size, grad_stride, stride = hidden * size, grad_stride * size, stride * size
-        first, last = begin * slots // parts, end * slots // parts
+        first, last = part * slots // parts, (part + 1) * slots // parts
         later, distance = first, min(row_size, PREFETCH_BYTES // 2)
         for slot in range(first, last):
             position, dot = read_index(index, itemsize, slot), 0.0
@@ -135,8 +135,7 @@ def build(dtype: str) -> Callable[..., None]:
             if grad_weights:
                 write_float(grad_weights_code, grad_weights, slot, dot)
         if grad_rows:
-            for part in range(begin, end):
-                zero_unused_rows(part, parts, grad_rows, row_size, row_to_slot, row_count)
+            zero_unused_rows(part, parts, grad_rows, row_size, row_to_slot, row_count)
         if streaming:
             fence()
 

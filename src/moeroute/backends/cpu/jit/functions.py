@@ -87,21 +87,21 @@ def sqrt_softplus(x: Value) -> Value:
 
 
 @traced
-def score(scoring: str, x: Value, peak: Any) -> Value:
-    """An expert's score. For softmax that is e^(x - peak), still to be divided by the row's mass."""
+def score(scoring: str, x: Value, row_max: Any) -> Value:
+    """An expert's score. For softmax that is e^(x - max), still to be divided by the row's sum."""
     if scoring != "softmax":
         return sigmoid(x) if scoring == "sigmoid" else sqrt_softplus(x)
-    # Far below the peak, what the subtraction rounds away would be the largest error.
-    gap = x - peak
-    rebuilt = gap + peak
-    lost = (x - rebuilt) - (peak + (gap - rebuilt))
+    # Far below the max, what the subtraction rounds away would be the largest error.
+    gap = x - row_max
+    rebuilt = gap + row_max
+    lost = (x - rebuilt) - (row_max + (gap - rebuilt))
     result = exp(gap)
     return where(gap > -110.0, fma(result, lost, result), result)
 
 
 @traced
 def slope(scoring: str, x: Value, score: Value) -> Value:
-    """d score / d x. For softmax, with the mass held fixed."""
+    """d score / d x. For softmax, with the sum held fixed."""
     if scoring == "softmax":
         return score
     if scoring == "sigmoid":
@@ -115,45 +115,45 @@ def total(vector: Value) -> Value:
 
 
 @traced
-def _larger(kind: Kind, peaks: Value, address: Value, count: Any = None) -> Value:
+def _larger(kind: Kind, maxima: Value, address: Value, count: Any = None) -> Value:
     x = load_floats(kind, 16, address, count)
-    return maximum(x if count is None else where(first_lanes(16, count), x, peaks), peaks)
+    return maximum(x if count is None else where(first_lanes(16, count), x, maxima), maxima)
 
 
 @traced
-def _largest(peaks: Value) -> Value:
-    return across(maximum, peaks)
+def _largest(maxima: Value) -> Value:
+    return across(maximum, maxima)
 
 
 @inlined
-def row_peak(kind: Kind, size: int, row: int, experts: int) -> float:
+def find_max(kind: Kind, size: int, row: int, experts: int) -> float:
     """The largest logit that is not NaN."""
-    peaks = full(F32, 16, -math.inf)
+    maxima = full(F32, 16, -math.inf)
     whole = experts & -16
     for expert in range(0, whole, 16):
-        peaks = _larger(kind, peaks, row + expert * size)
+        maxima = _larger(kind, maxima, row + expert * size)
     if whole < experts:
-        peaks = _larger(kind, peaks, row + whole * size, experts - whole)
-    return _largest(peaks)
+        maxima = _larger(kind, maxima, row + whole * size, experts - whole)
+    return _largest(maxima)
 
 
 @traced
-def _mass_of(kind: Kind, vectors: int, address: Value, peak: Value, count: Any = None) -> Value:
+def _exp_terms(kind: Kind, vectors: int, address: Value, row_max: Value, count: Any = None) -> Value:
     logits = [load_floats(kind, 16, address + 16 * kind.size * i, count) for i in range(vectors)]
-    terms = pairwise(operator.add, [exp(x - peak, _SMALLEST_NORMAL_LOG) for x in logits])
+    terms = pairwise(operator.add, [exp(x - row_max, _SMALLEST_NORMAL_LOG) for x in logits])
     terms = (terms if count is None else where(first_lanes(16, count), terms, 0.0)).to(F64)
     return terms[:8] + terms[8:]
 
 
 @inlined
-def row_mass(kind: Kind, size: int, row: int, experts: int, peak: float, vectors: int) -> float:
-    """The sum of e^(x - peak). Only `vectors` terms at a time add up in float32, where small ones get lost."""
-    mass = full(F64, 8, 0)
+def sum_exp(kind: Kind, size: int, row: int, experts: int, row_max: float, vectors: int) -> float:
+    """The sum of e^(x - max). Only `vectors` terms at a time add up in float32, where small ones get lost."""
+    row_sum = full(F64, 8, 0)
     expert = 0
     while expert + 16 * vectors <= experts:
-        mass += _mass_of(kind, vectors, row + expert * size, peak)
+        row_sum += _exp_terms(kind, vectors, row + expert * size, row_max)
         expert += 16 * vectors
     while expert < experts:
-        mass += _mass_of(kind, 1, row + expert * size, peak, min(16, experts - expert))
+        row_sum += _exp_terms(kind, 1, row + expert * size, row_max, min(16, experts - expert))
         expert += 16
-    return total(mass)
+    return total(row_sum)

@@ -1,0 +1,79 @@
+"""FSDP and offloading free a tensor's storage and keep its shape. That must raise, not crash or read as absent."""
+
+import pytest
+import torch
+
+import moeroute
+from moeroute import ArgumentError, ascend
+from moeroute.ops.projection import router_logits
+from support import LAYOUTS
+
+
+def calls(inputs):
+    """Each function, and arguments of which it reads or writes every tensor."""
+    logits, tokens, rows, weights = (inputs.normal(*shape) for shape in [(3, 8), (3, 16), (6, 16), (3, 2)])
+    ids, mask, flat = inputs.integers(0, 8, 3, 2), inputs.flags(3), inputs.integers(0, 6, 6)
+    plan = moeroute.make_plan(ids, 8)
+    projections = inputs.normal(8, 32, 16), inputs.normal(8, 16, 16)
+
+    def under_autocast(*tensors):
+        with torch.autocast(inputs.device.type, torch.bfloat16):
+            moeroute.apply_experts(*tensors)
+
+    def permute(tokens, slot_to_row, row_to_slot, offsets, out):
+        moeroute.permute(tokens, moeroute.Plan(slot_to_row, row_to_slot, None, offsets), zero_tail=False, out=out)
+
+    return [
+        (lambda x, bias, mask: moeroute.gate(x, 2, bias=bias, mask=mask), logits, inputs.normal(8), mask),
+        (lambda x, ids: moeroute.route(x, 2, expert_ids=ids), logits, ids),
+        (lambda ids: moeroute.make_plan(ids, 8), ids.short()),
+        (lambda ids: moeroute.expert_load(ids, 8), ids),
+        (permute, tokens, plan.slot_to_row, plan.row_to_slot, plan.offsets, rows),
+        (lambda rows, weights: moeroute.unpermute(rows, plan, weights), rows, weights),
+        (lambda x, finished: moeroute.moe_gating_top_k_softmax(x, finished), logits, mask),
+        (lambda x, ids: moeroute.moe_token_permute_with_ep(x, ids, (0, 6)), tokens, ids),
+        (lambda *x: moeroute.moe_token_unpermute_with_ep(*x, 2, (0, 6)), rows, flat, weights),
+        (lambda x, ids: ascend.npu_moe_init_routing(x, flat.view(3, 2), ids, 3), tokens, ids),
+        (
+            lambda *x: ascend.npu_moe_finalize_routing(*x, 2),
+            rows,
+            tokens,
+            tokens,
+            inputs.normal(8, 16),
+            weights,
+            flat,
+            ids,
+        ),
+        (moeroute.load_balancing_loss, logits, ids),
+        (moeroute.z_loss, logits, mask),
+        (lambda bias, load: moeroute.update_selection_bias(bias, load, 0.1), inputs.normal(8), inputs.normal(8)),
+        (router_logits, tokens, inputs.normal(8, 16, dtype=torch.bfloat16)),
+        (moeroute.apply_experts, tokens, ids, weights, *projections),
+        (under_autocast, tokens, ids, weights, *projections),
+    ]
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "odd_offset", "transposed"])
+def test_every_tensor_of_every_call(inputs, layout):
+    for function, *tensors in calls(inputs):
+        for position, tensor in enumerate(tensors):
+            if layout == "transposed" and function.__name__ == "permute" and position == 4:
+                continue
+            spoilt = LAYOUTS[layout](tensor.clone())
+            arguments = [*tensors[:position], spoilt, *tensors[position + 1 :]]
+            function(*arguments)
+            spoilt.untyped_storage().resize_(0)
+            try:
+                function(*arguments)
+                message = "no error"
+            except ArgumentError as error:  # Not pytest.raises, whose report would print the tensor.
+                message = str(error)
+            assert "freed" in message, (function.__name__, position)
+
+
+def test_a_tensor_freed_between_forward_and_backward(inputs):
+    logits = inputs.normal(3, 8).requires_grad_()
+    loss = moeroute.gate(logits, 2).weights.sum()
+    logits.untyped_storage().resize_(0)
+    with pytest.raises(ArgumentError, match=r"logits must be .* freed"):
+        loss.backward()
