@@ -13,8 +13,8 @@ MISTAKES = {
     "ops/permute.py": ("ctx.saved_tensors[0], None, None, None, *ctx.sizes)", "ctx.saved_tensors[0], None)"),
     "ops/experts.py": ("up.weight.shape[0]), ids, MAX_INDEX)", "up.weight.shape[0]), ids, ids)"),
     # A prepared call with its arguments out of order, and one prepared for too few operands.
-    "ops/plan.py": ("expert_ids, capacity\n", "capacity, expert_ids\n"),
-    "ops/route.py": ("else None, mask, replay)\n\n    def run", "else None, mask)\n\n    def run"),
+    "ops/plan.py": ("stop), expert_ids, capacity)", "stop), capacity, expert_ids)"),
+    "ops/route.py": ("else None, mask, replay)", "else None, mask)"),
     # A launch given the wrong arguments.
     "ops/unpermute.py": ("launch(tokens, start, end, rows, index, weights, out)", "launch(rows, index, weights, out)"),
     # A back end whose launch has two tensors swapped.

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from moeroute.runtime import cache, private
+from moeroute.runtime import cache, pool, private
 from moeroute.verify.accuracy import DTYPES
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
@@ -84,7 +84,10 @@ def allocating_with(empty):
     """Have `empty(device, shape, strides, dtype)` make every output and every piece of scratch."""
     cache.forget()  # A prepared call has its allocators already.
     try:
-        with mock.patch.object(private, "empty_strided_on", lambda device: functools.partial(empty, device)):
+        with (
+            mock.patch.object(private, "empty_strided_on", lambda device: functools.partial(empty, device)),
+            mock.patch.object(pool, "LEAST_BYTES", 2**62),
+        ):
             yield
     finally:
         cache.forget()

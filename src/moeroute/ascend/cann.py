@@ -16,6 +16,7 @@ from moeroute.runtime.checks import (
     INTEGER,
     SLOTS,
     check_count,
+    check_counts,
     check_int,
     check_logits,
     check_matrix,
@@ -145,8 +146,7 @@ def check_unpermute_sizes(
     (count, hidden), slots = rows.shape, index.numel()
     if slots % k:
         raise wrong_shape("sorted_indices", index, [f"T * {k}"])
-    check_count("the length of sorted_indices", slots)
-    check_count("the number of permuted_tokens", count)
+    check_counts(slots, count)
     tokens = slots // k
     if probs is not None and probs.shape != (tokens, k):
         raise wrong_shape("probs", probs, (tokens, k))

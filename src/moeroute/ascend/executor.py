@@ -53,7 +53,7 @@ class UnpermuteExecutor:
                 raise invalid(name, "a tensor that needs no gradient in a two-phase call", "one that requires grad")
         if out is None:
             with torch.inference_mode(False):  # Or it could not be written outside that mode.
-                out = allocator(rows.device, rows.dtype, rows.shape[1])(tokens)
+                out = allocator(rows.device, rows.dtype, rows.shape[1])(tokens).zero_()
         check_disjoint(out, (rows, index, probs))
         self.out, self._k, self._bounds, self._backend = out, k, (start, end), forced.backend
         self._tensors = rows, index, probs, out

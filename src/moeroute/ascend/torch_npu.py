@@ -23,12 +23,12 @@ from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     FLOATING,
     INTEGER,
-    SLOTS,
-    check_count,
+    check_counts,
     check_flag,
     check_int,
     check_matrix,
     check_number,
+    check_readable,
     check_shape,
     check_tensor,
     count_tokens,
@@ -183,6 +183,7 @@ def npu_moe_finalize_routing(
     if mode % 2:
         if len(check_tensor("expanded_permuted_rows", rows, FLOATING)) != 3:
             raise wrong_shape("expanded_permuted_rows", rows, "ECH", f" in drop_pad_mode {mode}")
+        check_readable("expanded_permuted_rows", rows)
         rows = rows.flatten(0, 1)
     return _prepare_finalize((mode,), rows, index, scales, skip1, skip2, bias, ids)
 
@@ -210,12 +211,13 @@ def _prepare_finalize(
         check_shape("bias", bias, None, (experts, hidden), rows)
     if bias is not None or ids is not None:
         check_tensor("export_for_source_row", ids, INTEGER, rows)
-    spec = TopK(k)
+    total = sum_rows_with_addends.prepare(
+        TopK(k), rows, index, scales, skip1, skip2, bias, None if bias is None else ids
+    )
 
     def run(rows: Tensor, index: Tensor, scales: Maybe, skip1: Maybe, skip2: Maybe, bias: Maybe, ids: Maybe) -> Tensor:
         count, tokens = rows.shape[0], index.numel() if scales is None else scales.shape[0]
-        check_count("the number of rows", count)
-        check_count(SLOTS, tokens * k)
+        check_counts(tokens * k, count)
         for name, tensor, shape in (
             ("expanded_src_to_dst_row", index, (tokens * k,)),
             ("skip1", skip1, (tokens, hidden)),
@@ -224,9 +226,9 @@ def _prepare_finalize(
         ):
             if tensor is not None and tensor.shape != shape:
                 raise wrong_shape(name, tensor, shape)
-        if mode < 2:
-            index = index.view(k, tokens).T
-        ids = None if bias is None else ids
-        return sum_rows_with_addends(spec, rows, index, scales, skip1, skip2, bias, ids, tokens, count)
+        if mode < 2 and k != 1 and tokens != 1:
+            check_readable("expanded_src_to_dst_row", index)
+            index = index.view(k, tokens).T.flatten()
+        return total(rows, index, scales, skip1, skip2, bias, None if bias is None else ids, tokens, count)
 
     return run

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, int32
-from torch.compiler import is_dynamo_compiling
 
 from moeroute.backends.protocol import SCORINGS, Backend, LossSpec
 from moeroute.backends.reference.scores import widest_float
@@ -21,14 +20,13 @@ from moeroute.runtime.checks import (
     check_count,
     check_logits,
     check_number,
+    check_readable,
     check_shape,
-    check_storage,
     check_tensor,
     wrong_shape,
 )
 from moeroute.runtime.errors import invalid
 from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots
-from moeroute.runtime.private import is_plain
 
 Maybe = Tensor | None
 _REAL = Dtypes(FLOATING.members | INTEGER.members, "of an integer or floating type")
@@ -91,9 +89,8 @@ def update_selection_bias(bias: Tensor, load: Tensor, rate: float) -> None:
         raise invalid("bias", "of shape [E]", list(shape))
     check_shape("load", load, _REAL, shape, bias)
     rate = check_number("rate", rate)
-    if not is_dynamo_compiling() and is_plain(bias) and is_plain(load):
-        check_storage("bias", bias)
-        check_storage("load", load)
+    check_readable("bias", bias)
+    check_readable("load", load)
     # Comparing totals keeps integer loads exact, where a float32 mean would not be.
     load = load.detach().to(widest_float(load)) if load.is_floating_point() else load.long()
     direction = torch.sub(load.sum(), load, alpha=shape[0]).sign_()

@@ -22,8 +22,8 @@ from moeroute.runtime.checks import (
     check_choice,
     check_int,
     check_matrix,
+    check_readable,
     check_shape,
-    check_storage,
     check_tensor,
     count_tokens,
     needs_gradient,
@@ -31,7 +31,6 @@ from moeroute.runtime.checks import (
 )
 from moeroute.runtime.errors import invalid
 from moeroute.runtime.metadata import Fixed, Meta, Rows, Slots, Strided
-from moeroute.runtime.private import is_plain
 
 Maybe = Tensor | None
 RowFunction = Callable[[Tensor], Tensor]
@@ -59,7 +58,8 @@ def apply_experts(
         activation: "silu", "gelu", "gelu_tanh" or "relu".
     """
     check_choice("activation", activation, ACTIVATIONS)
-    return run_experts(tokens, expert_ids, weights, Projection(gate_up_proj), Projection(down_proj), activation)
+    options = (activation, None, autocast_dtype(tokens))
+    return _prepare_experts(options, tokens, expert_ids, weights, gate_up_proj, None, down_proj, None, activation, None)
 
 
 def run_experts(
@@ -75,7 +75,7 @@ def run_experts(
 
     A named activation is gated, with the gate half first. A callable maps the rows of `up` to those that `down` takes.
     """
-    options = (activation if isinstance(activation, str) else None, after is not None, autocast_dtype(tokens))
+    options = (activation if isinstance(activation, str) else None, None if after is None else "after", autocast_dtype(tokens))
     return _prepare_experts(
         options, tokens, expert_ids, weights, up.weight, up.bias, down.weight, down.bias, activation, after
     )
@@ -142,8 +142,7 @@ def _prepare_experts(
 
 def _cast(name: str, dtype: torch.dtype, *tensors: Maybe) -> list[Any]:
     for tensor in tensors:
-        if tensor is not None and not torch.compiler.is_dynamo_compiling() and is_plain(tensor):
-            check_storage(name, tensor)
+        check_readable(name, tensor)
     return [None if tensor is None else tensor.to(dtype) for tensor in tensors]
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, int32
 
 from moeroute.backends.protocol import SCORINGS, Backend, GateInputs, GateSpec
 from moeroute.ops.dispatch import Derivative, operator
-from moeroute.runtime.cache import prepared
+from moeroute.runtime.cache import maker, prepared
 from moeroute.runtime.checks import (
     BOOL,
     FLOATING,
@@ -81,13 +81,14 @@ def _prepare_gate(
     spec = check_gate(options, logits, bias, mask, replay)
     experts, k, has_extras = logits.shape[-1], spec.k, not (bias is None and mask is None and replay is None)
     choose = choose_experts.prepare(spec, logits, bias if replay is None else None, mask, replay)
+    as_choice = maker(Choice)
 
     def run(logits: Tensor, bias: Tensor | None, mask: Tensor | None, replay: Tensor | None) -> Choice:
         tokens = logits.numel() // experts
         check_count(SLOTS, tokens * k)
         if has_extras:
             bias = check_extras(k, logits, bias, mask, replay)
-        return Choice._make(choose(logits, bias, mask, replay, tokens))
+        return as_choice(choose(logits, bias, mask, replay, tokens))
 
     return run
 

@@ -10,18 +10,18 @@ from moeroute.backends.protocol import Backend
 from moeroute.ops.dispatch import NO_OPTIONS, Derivative, operator
 from moeroute.ops.plan import Plan, check_plan, check_vector, not_a_plan, slot_sorter
 from moeroute.ops.unpermute import TopK, sum_rows
+from moeroute.runtime import pool
 from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     FLOATING,
-    SLOTS,
-    check_count,
+    check_counts,
     check_flag,
     check_matrix,
     check_out,
     check_out_shape,
     wrong_shape,
 )
-from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots, contiguous
+from moeroute.runtime.metadata import Fixed, Flat, Meta, Rows, Slots, contiguous
 
 
 def permute(tokens: Tensor, plan: Plan, *, zero_tail: bool = True, out: Tensor | None = None) -> Tensor:
@@ -57,8 +57,7 @@ def _prepare_permute(
         tokens: Tensor, slot_to_row: Tensor, row_to_slot: Tensor, offsets: Tensor | None, out: Tensor | None
     ) -> Tensor:
         count, rows = slot_to_row.shape[0], row_to_slot.numel()
-        check_count(SLOTS, count * k)
-        check_count("the number of rows", rows)
+        check_counts(count * k, rows)
         if tokens.shape[0] != count:
             raise wrong_shape("tokens", tokens, (count, "H"), " to match the plan")
         if out is not None:
@@ -98,6 +97,7 @@ def scatter_rows(
 ) -> Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, int, int, int], Tensor]:
     launch = backend.permute(spec.k, tokens, index, row_to_slot, offsets)
     new_rows = backend.allocator(tokens.device, tokens.dtype, tokens.shape[1])
+    is_real_cpu = isinstance(tokens, Meta) and tokens.device.type == "cpu"
 
     def run(
         tokens: Tensor,
@@ -109,10 +109,11 @@ def scatter_rows(
         start: int,
         end: int,
     ) -> Tensor:
-        if out is None:
-            out = new_rows(end - start)
-        launch(count, start, end, tokens, index, row_to_slot, offsets, out)
-        return out
+        rows = new_rows(end - start) if out is None else out
+        launch(count, start, end, tokens, index, row_to_slot, offsets, rows)
+        if offsets is not None and out is None and is_real_cpu and rows.nbytes >= pool.LEAST_BYTES:
+            pool.erase(rows, int(offsets[-1:].sum()))  # Or the unwritten rows would show an earlier output.
+        return rows
 
     return run
 

@@ -1,6 +1,6 @@
 """The plan: where each (token, choice) slot goes in the buffer that is sorted by expert."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, int32
 
 from moeroute.backends.protocol import Backend, PlanSpec
 from moeroute.ops.dispatch import NoOptions, operator
-from moeroute.runtime.cache import prepared
+from moeroute.runtime.cache import maker, prepared
 from moeroute.runtime.checks import (
     INT32,
     INTEGER,
@@ -61,16 +61,16 @@ def make_plan(
         capacity: the most slots that an expert takes; later ones are skipped.
         align: pad each expert's run of rows to a multiple of this.
     """
-    options: tuple[Any, ...] = (num_experts, capacity is not None, align)
-    return _prepare_plan(options if local_experts is None else options + as_bounds(local_experts), expert_ids, capacity)
+    first, stop = (None, None) if local_experts is None else as_bounds(local_experts)
+    return _prepare_plan((num_experts, capacity is not None, align, first, stop), expert_ids, capacity)
 
 
 @prepared
 def _prepare_plan(options: tuple[Any, ...], ids: Slots) -> Callable[[Tensor, int | None], Plan]:
     check_matrix("expert_ids", ids, INTEGER, "[T, k]")
-    spec = plan_spec(check_int("num_experts", options[0], 1, MAX_EXPERTS), options[1:])
-    sort = sort_by_expert.prepare(spec, ids)
-    return lambda ids, capacity: Plan._make(sort(ids, check_plan_sizes(spec, ids.numel(), capacity)))
+    spec = plan_spec(check_int("num_experts", options[0], 1, MAX_EXPERTS), *options[1:])
+    sort, as_plan = sort_by_expert.prepare(spec, ids), maker(Plan)
+    return lambda ids, capacity: as_plan(sort(ids, check_plan_sizes(spec, ids.numel(), capacity)))
 
 
 def as_bounds(local_experts: Any) -> tuple[int, int]:
@@ -79,10 +79,10 @@ def as_bounds(local_experts: Any) -> tuple[int, int]:
     return local_experts.start, local_experts.stop
 
 
-def plan_spec(experts: int, options: Sequence[Any]) -> PlanSpec:
-    """Validate the options: whether there is a capacity, align, and any bounds of the local experts."""
-    has_capacity, align, *bounds = options
-    first, stop = bounds or (0, experts)
+def plan_spec(experts: int, has_capacity: bool, align: int, first: int | None, stop: int | None) -> PlanSpec:
+    """Validate the plan's options."""
+    if first is None or stop is None:
+        first, stop = 0, experts
     if not 0 <= first <= stop <= experts:
         raise invalid("local_experts", f"within range(0, {experts})", range(first, stop))
     return PlanSpec(first, stop - first, has_capacity, check_int("align", align, 1))

@@ -10,7 +10,7 @@ from moeroute.backends.protocol import Backend, GateInputs, GateSpec, PlanSpec
 from moeroute.ops.dispatch import Derivative, operator
 from moeroute.ops.gate import Groups, as_groups, check_extras, check_gate, logits_gradient, save_choice
 from moeroute.ops.plan import Plan, as_bounds, check_plan_sizes, plan_allocator, plan_spec
-from moeroute.runtime.cache import prepared
+from moeroute.runtime.cache import maker, prepared
 from moeroute.runtime.checks import FLOATING, check_matrix
 from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots
 
@@ -40,9 +40,11 @@ def route(
     align: int = 1,
 ) -> Route:
     """`gate` and then `make_plan` on `logits` [T, E], with their options and results, in fewer launches."""
-    gating = (k, scoring, renormalize, scale, dtype, *(() if groups is None else as_groups(groups)))
-    planning = (capacity is not None, align, *(() if local_experts is None else as_bounds(local_experts)))
-    return _prepare_route((len(gating), *gating, *planning), logits, bias, mask, expert_ids, capacity)
+    first, stop = (None, None) if local_experts is None else as_bounds(local_experts)
+    options: tuple[Any, ...] = (capacity is not None, align, first, stop, k, scoring, renormalize, scale, dtype)
+    if groups is not None:
+        options += as_groups(groups)
+    return _prepare_route(options, logits, bias, mask, expert_ids, capacity)
 
 
 @prepared
@@ -50,8 +52,9 @@ def _prepare_route(
     options: tuple[Any, ...], logits: Rows, bias: Fixed | None, mask: Flat | None, replay: Slots | None
 ) -> Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None, int | None], Route]:
     _, experts = check_matrix("logits", logits, FLOATING, "[T, E]")
-    gating = check_gate(options[1 : 1 + options[0]], logits, bias, mask, replay)
-    planning = plan_spec(experts, options[1 + options[0] :])
+    gating = check_gate(options[4:], logits, bias, mask, replay)
+    planning = plan_spec(experts, *options[:4])
+    as_route, as_plan = maker(Route), maker(Plan)
     k, has_extras = gating.k, not (bias is None and mask is None and replay is None)
     choose = _route.prepare(_RouteSpec(gating, planning), logits, bias if replay is None else None, mask, replay)
 
@@ -62,7 +65,7 @@ def _prepare_route(
         if has_extras:
             bias = check_extras(k, logits, bias, mask, replay)
         results = choose(logits, bias, mask, replay, tokens, check_plan_sizes(planning, tokens * k, capacity))
-        return Route._make((results[0], results[1], Plan._make(results[2:])))
+        return as_route((results[0], results[1], as_plan(results[2:])))
 
     return run
 

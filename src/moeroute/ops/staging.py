@@ -10,6 +10,7 @@ from moeroute.runtime.checks import INTEGER, check_storage
 from moeroute.runtime.metadata import Layout, Meta, Operand, contiguous_strides, known
 
 Conversion = Callable[[Tensor], Tensor]
+_contiguous = Tensor.contiguous
 _NARROW_INTEGERS = INTEGER.members - {torch.int32, torch.int64}
 
 
@@ -24,13 +25,12 @@ def staged(
             conversions.append((position, operand.name, convert))
     run = prepare(*conformed)
 
-    def convert_and_run(*given: Any) -> Any:
-        arguments = list(given)
+    def convert_and_run(*arguments: Any) -> Any:
         for position, name, convert in conversions:
             tensor = arguments[position]
-            if convert is not Tensor.contiguous or not tensor.is_contiguous():
+            if convert is not _contiguous or not tensor.is_contiguous():
                 check_storage(name, tensor)
-                arguments[position] = convert(tensor)
+                arguments = (*arguments[:position], convert(tensor), *arguments[position + 1 :])
         return run(*arguments)
 
     return convert_and_run if conversions else run
@@ -39,7 +39,7 @@ def staged(
 def conversion(meta: Meta, layout: Layout) -> tuple[Meta, Conversion] | None:
     """What an operand becomes and how, or None if it is sure to fit as it is."""
     sizes, strides = known(meta.shape), known(meta.strides)
-    dense = meta.strides if None in sizes[1:] else contiguous_strides(meta.shape)
+    dense = meta.strides if None in sizes[1:] else contiguous_strides((1, *meta.shape[1:])[: meta.ndim])
     if layout is Layout.STRIDED or (layout is Layout.ROWS and meta.ndim == 2 and strides[1] == 1):
         return None
     if layout is Layout.ROWS and meta.ndim == 2 and strides[0] == 0:  # The gradient of a sum: one row serves for all.
@@ -49,4 +49,4 @@ def conversion(meta: Meta, layout: Layout) -> tuple[Meta, Conversion] | None:
         return widened, lambda ids: ids.to(torch.int64, memory_format=torch.contiguous_format)
     if None not in sizes[1:] and strides == dense:
         return None
-    return meta._replace(strides=dense), Tensor.contiguous
+    return meta._replace(strides=dense), _contiguous

@@ -11,8 +11,7 @@ from moeroute.ops.plan import Plan, check_plan, not_a_plan
 from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     FLOATING,
-    SLOTS,
-    check_count,
+    check_counts,
     check_matrix,
     check_out,
     check_out_shape,
@@ -55,8 +54,7 @@ def _prepare_unpermute(
     def run(rows: Tensor, slot_to_row: Tensor, weights: Maybe, row_to_slot: Tensor, out: Maybe) -> Tensor:
         slots, count = slot_to_row.shape, row_to_slot.numel()
         tokens = slots[0]
-        check_count(SLOTS, tokens * k)
-        check_count("the number of rows", count)
+        check_counts(tokens * k, count)
         if rows.shape[0] != count:
             raise wrong_shape("rows", rows, (count, "H"), " to match the plan")
         if weights is not None and weights.shape != slots:

@@ -14,11 +14,12 @@ they follow from metadata alone. A `@prepared` function does that part, and retu
 It is given each tensor's `Meta`, and so cannot keep a tensor, depend on T or do work that a later call would miss.
 """
 
-import numbers
+import functools
 import operator
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Integral, Real
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -31,9 +32,10 @@ from moeroute.runtime.private import has_listener
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result", covariant=True)
+Made = TypeVar("Made", bound=tuple[Any, ...])
 
 _MOST_KEYS = 1024
-_MOST_KINDS_PER_KEY = 16
+_MOST_KINDS_PER_KEY = 32
 
 
 class _Forced(threading.local):
@@ -48,13 +50,11 @@ class Prepared(Protocol[Arguments, Result]):
     def __call__(self, options: tuple[Any, ...], /, *arguments: Arguments.args, **none: Arguments.kwargs) -> Result: ...
 
 
-class _Kind(NamedTuple):
-    absent: tuple[int, ...]
-    present: Callable[[Sequence[Any]], Sequence[Any]]
-    matches: Callable[..., bool]
-    run: Callable[..., Any]
-
-
+# A kind of call: the thread's state, the position and type of each number among the options, the positions of the
+# absent tensors, a function that picks the others, a test of those, and `run`. A plain tuple is quicker to unpack.
+_Kind = tuple[
+    Any, Sequence[tuple[int, type]], Sequence[int], Callable[..., Any], Callable[..., bool], Callable[..., Any]
+]
 _tables: list[dict[tuple[Any, ...], tuple[_Kind, ...]]] = []
 
 
@@ -78,26 +78,31 @@ def prepared(
     def call(options: tuple[Any, ...], /, *arguments: Any) -> Any:
         if is_dynamo_compiling():
             return untyped(options, *arguments[:count])(*arguments)
-        # With the types, since 1, 1.0 and True are equal but not all valid.
-        key = (options, forced.backend, is_grad_enabled(), has_listener(), *map(type, options))
+        state = (forced.backend, is_grad_enabled(), has_listener())
         try:
-            kinds = table.get(key, ())
+            kinds = table.get(options, ())
         except TypeError:  # A symbolic size, or a mistake that deserves its own message.
             kinds = ()
-        for absent, present, matches, run in kinds:
-            for position in absent:
-                if arguments[position] is not None:
+        for its_state, numbers, absent, present, matches, run in kinds:
+            if its_state != state:
+                continue
+            for position, number_type in numbers:  # 1, 1.0 and True are equal, but not all are valid.
+                if type(options[position]) is not number_type:
                     break
             else:
-                if matches(*present(arguments)):
-                    return run(*arguments)
+                for position in absent:
+                    if arguments[position] is not None:
+                        break
+                else:
+                    if matches(*present(arguments)):
+                        return run(*arguments)
         refuse_jit_trace()
         metas = [*map(describe, arguments, layouts)]
         run = untyped(options, *metas)
         if all(map(_is_exact_key, options)) and all(map(_can_be_guarded, arguments[:count])):
             if len(table) >= _MOST_KEYS:
                 table.clear()
-            table[key] = (_kind_of(arguments, metas, run), *kinds[: _MOST_KINDS_PER_KEY - 1])
+            table[options] = (_kind_of(state, options, arguments, metas, run), *kinds[: _MOST_KINDS_PER_KEY - 1])
         return run(*arguments)
 
     return cast(Prepared[Arguments, Result], call)
@@ -105,8 +110,8 @@ def prepared(
 
 def _is_exact_key(option: Any) -> bool:
     """Whether all values of this type that equal it mean the same. Not so for (0, 8) and (0.0, 8), or 0.0 and -0.0."""
-    if isinstance(option, numbers.Real):
-        return isinstance(option, numbers.Integral) or option != 0
+    if isinstance(option, Real):
+        return isinstance(option, Integral) or option != 0
     return option is None or isinstance(option, str | torch.dtype)
 
 
@@ -117,9 +122,17 @@ def _can_be_guarded(tensor: Tensor | None) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and all(type(n) is int for n in tensor.shape)
 
 
-def _kind_of(arguments: Sequence[Any], metas: Sequence[Any], run: Callable[..., Any]) -> _Kind:
+def _kind_of(
+    state: Any, options: Sequence[Any], arguments: Sequence[Any], metas: Sequence[Any], run: Callable[..., Any]
+) -> _Kind:
+    numbers = tuple((position, type(option)) for position, option in enumerate(options) if isinstance(option, Real))
     absent = tuple(position for position, meta in enumerate(metas) if meta is None)
     positions = [position for position, meta in enumerate(metas) if meta is not None]
     present = operator.itemgetter(*positions) if len(positions) > 1 else operator.itemgetter(slice(1))
     sizes, strides = zip(*((known(meta.shape), known(meta.strides)) for meta in present(metas)), strict=True)
-    return _Kind(absent, present, private.guard(present(arguments), sizes, strides), run)
+    return state, numbers, absent, present, private.guard(present(arguments), sizes, strides), run
+
+
+def maker(named_tuple: type[Made]) -> Callable[[Iterable[Any]], Made]:
+    """`named_tuple._make`, in half the time."""
+    return cast(Any, named_tuple)._make if is_dynamo_compiling() else functools.partial(tuple.__new__, named_tuple)

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from moeroute.runtime.errors import MISSING_TENSOR, ArgumentError, invalid
 from moeroute.runtime.metadata import Meta
+from moeroute.runtime.private import is_plain
 
 Described = Tensor | Meta
 
@@ -121,6 +122,12 @@ def check_count(name: str, count: int) -> None:
         raise invalid(name, "below 2^31", count)
 
 
+def check_counts(slots: int, rows: int) -> None:
+    if not is_dynamo_compiling() and type(slots) is type(rows) is int and slots | rows > MAX_INDEX:
+        check_count(SLOTS, slots)
+        check_count("the number of rows", rows)
+
+
 def count_tokens(name: str, ids: Tensor, tokens: Tensor) -> int:
     """Return T, given that `ids` must hold the choices of each row of the matrix `tokens`."""
     count = tokens.shape[0]
@@ -163,6 +170,12 @@ def check_storage(name: str, tensor: Tensor) -> None:
     held = tensor.untyped_storage().nbytes()
     if tensor.numel() and held < (needed := tensor.storage_offset() * tensor.itemsize + _span(tensor)):
         raise invalid(name, f"backed by {needed} bytes of memory", f"freed: its storage has {held}")
+
+
+def check_readable(name: str, tensor: Tensor | None) -> None:
+    """`check_storage` for above the operators, where a tensor may be traced, or a wrapper with no storage of its own."""
+    if tensor is not None and not is_dynamo_compiling() and is_plain(tensor):
+        check_storage(name, tensor)
 
 
 def _span(tensor: Tensor) -> int:

@@ -1,36 +1,40 @@
 """Every output and every piece of scratch is allocated here."""
 
-import ctypes
 import math
-import mmap
+import sys
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from moeroute.runtime import private
+from moeroute.runtime import pool, private
 from moeroute.runtime.metadata import contiguous_strides
 
 Allocator = Callable[[int | tuple[int, ...]], Tensor]
 """Takes the leading size, or a tuple of any number of them."""
 
-_HUGE_BYTES = 4 << 20
-
 
 def allocator(device: torch.device, dtype: torch.dtype, *trailing: int) -> Allocator:
     """For uninitialised contiguous tensors whose last sizes are `trailing`."""
     empty, strides = private.empty_strided_on(device), contiguous_strides((1, *trailing))
-    most_rows = _HUGE_BYTES // max(math.prod(trailing) * dtype.itemsize, 1)
+    pooled_bytes = pool.LEAST_BYTES if device.type == "cpu" else sys.maxsize
+    most_rows = pooled_bytes // max(math.prod(trailing) * dtype.itemsize, 1)
 
     def allocate(leading: int | tuple[int, ...]) -> Tensor:
-        if type(leading) is int and leading < most_rows:
-            return empty((leading, *trailing), strides, dtype)
         shape = (leading, *trailing) if isinstance(leading, int) else (*leading, *trailing)
-        tensor = empty(shape, contiguous_strides(shape), dtype)
-        if tensor.is_cpu and tensor.nbytes >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-            begin = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-            size = tensor.data_ptr() + tensor.nbytes - begin
-            ctypes.CDLL(None).madvise(ctypes.c_size_t(begin), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-        return tensor
+        if (size := math.prod(shape) * dtype.itemsize) >= pooled_bytes:
+            # The profiler knows only of PyTorch's own allocations, so it is shown one that is never touched.
+            shadow = empty((size,), (1,), torch.uint8) if private.has_listener() else None
+            if (tensor := pool.empty(shape, dtype, size, shadow)) is not None:
+                return tensor
+        return empty(shape, contiguous_strides(shape), dtype)
 
-    return allocate
+    # The usual ranks are written out, because building a shape in general takes half as long as the allocation.
+    def vector(size: int | tuple[int, ...]) -> Tensor:
+        return empty((size,), strides, dtype) if type(size) is int and size < most_rows else allocate(size)
+
+    def matrix(rows: int | tuple[int, ...]) -> Tensor:
+        return empty((rows, width), strides, dtype) if type(rows) is int and rows < most_rows else allocate(rows)
+
+    width = trailing[0] if trailing else 0
+    return allocate if len(trailing) > 1 else matrix if trailing else vector

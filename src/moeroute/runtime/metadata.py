@@ -1,6 +1,7 @@
 """What may be known of a tensor while a call is prepared: not its values, its address or its number of tokens."""
 
 import enum
+import functools
 import inspect
 import typing
 from collections.abc import Callable
@@ -119,8 +120,10 @@ def contiguous(device: torch.device, dtype: torch.dtype, *trailing: int) -> Meta
     return Meta(dtype, device, (rows, *trailing), contiguous_strides((1, *trailing)))
 
 
+@functools.lru_cache(maxsize=256)
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides = [1]
-    for size in shape[:0:-1]:
-        strides.append(strides[-1] * (size or 1))
-    return tuple(reversed(strides[: len(shape)]))
+    strides: tuple[int, ...] = ()
+    stride = 1
+    for size in shape[::-1]:
+        strides, stride = (stride, *strides), stride * (size or 1)
+    return strides

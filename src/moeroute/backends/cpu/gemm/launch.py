@@ -43,6 +43,7 @@ def gemm(
     (experts, height, k), (expert_stride, n_stride, k_stride) = matrices.shape, matrices.strides
     n, transposed = height // 2 if epilogue == GATED else height, k_stride != 1 and k > 1
     matrix_bytes, new_workspace = height * k * matrices.itemsize, allocator(CPU, torch.uint8, GEMM_WORKSPACE)
+    vectors = -(-n // 16)
     kernel = Kernel("gemm.kernels.gemm", matrices.dtype, transposed).bind(
         "source matrices out offsets bias row_to_slot weights workspace",
         "first_row last_row n_unit n_parts",
@@ -72,9 +73,9 @@ def gemm(
         all_rows: int,
     ) -> None:
         m = last - first
-        threads = parts(matrix_bytes * (min(experts, m) + m // 8), BYTES_PER_THREAD)
-        if all_rows < PACKED_M * experts:  # Each weight must be read once.
-            n_unit, n_parts, m_parts = 16, min(threads, -(-n // 16)), 1
+        threads = parts(matrix_bytes * ((m if m < experts else experts) + m // 8), BYTES_PER_THREAD)
+        if threads == 1 or all_rows < PACKED_M * experts:  # Each weight must be read once.
+            n_unit, n_parts, m_parts = 16, threads if threads < vectors else vectors, 1
         else:
             n_unit, (n_parts, m_parts) = BLOCK_N, _grid(threads, m, n)
         tasks = n_parts * m_parts
