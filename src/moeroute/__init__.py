@@ -1,5 +1,6 @@
 """Mixture-of-Experts routing operators for PyTorch."""
 
+from moeroute import stored
 from moeroute.ascend.cann import moe_gating_top_k_softmax, moe_token_permute_with_ep, moe_token_unpermute_with_ep
 from moeroute.ascend.executor import UnpermuteExecutor, prepare_unpermute_with_ep
 from moeroute.backends.selection import use_backend
@@ -13,6 +14,8 @@ from moeroute.ops.plan import Plan, make_plan
 from moeroute.ops.route import Route, route
 from moeroute.ops.unpermute import unpermute
 from moeroute.runtime.errors import ArgumentError
+
+stored.register()
 
 __all__ = [
     "ArgumentError",

@@ -178,6 +178,13 @@ def test_compiles_once_as_one_graph_for_any_batch(device, options):
             assert_matches(run_layer(compiled, *data, mask), run_layer(layer, *data, mask))
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+def test_torchscript_is_refused_with_the_way_out():
+    for model in make_layer(), torch.nn.Sequential(make_layer()):
+        with pytest.raises(NotImplementedError, match=r"use torch\.compile or torch\.export"):
+            torch.jit.script(model)
+
+
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
 def test_never_waits_for_the_gpu():
     layer = make_layer(device="cuda", dtype=torch.bfloat16, capacity_factor=1.25)
@@ -200,6 +207,8 @@ def test_never_waits_for_the_gpu():
         ({"k": 9}, "k must be"),
         ({"scoring": "tanh"}, "scoring"),
         ({"groups": Groups(3, 1, 1)}, "groups.count"),
+        ({"groups": [4, 2]}, "groups must be"),
+        ({"groups": [4, 2, 1.5]}, "groups.top"),
         ({"selection_bias": torch.zeros(8)}, "selection_bias"),
         ({"capacity_factor": 0}, "capacity_factor"),
         ({"capacity_factor": math.nan}, "capacity_factor"),

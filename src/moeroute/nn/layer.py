@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -47,7 +47,7 @@ class MoE(nn.Module):
     if asked for, `selection_bias` [E].
 
     Args:
-        renormalize, scoring, scale, groups: as for `gate`.
+        renormalize, scoring, scale, groups: as for `gate`, but `groups` may also be a list, as `options` gives it.
         selection_bias: keep a float32 buffer that is added to the scores for the choice alone.
         capacity_factor: an expert takes at most ceil(capacity_factor * T*k / E) slots, the earliest ones.
         activation: "silu", "gelu", "gelu_tanh" or "relu".
@@ -65,7 +65,7 @@ class MoE(nn.Module):
         renormalize: bool,
         scoring: str = "softmax",
         scale: float = 1.0,
-        groups: Groups | None = None,
+        groups: Groups | list[int] | None = None,
         selection_bias: bool = False,
         capacity_factor: float | None = None,
         activation: str = "silu",
@@ -74,7 +74,8 @@ class MoE(nn.Module):
     ) -> None:
         super().__init__()
         dtype = torch.get_default_dtype() if dtype is None else dtype
-        spec = gate_spec(num_experts, k, scoring, renormalize, scale, groups, dtype)
+        grouping: Any = tuple(groups) if isinstance(groups, list) else groups
+        spec = gate_spec(num_experts, k, scoring, renormalize, scale, grouping, dtype)
         check_choice("activation", activation, ACTIVATIONS)
         biased = check_flag("selection_bias", selection_bias)
         self.hidden_size = hidden = check_int("hidden_size", hidden_size, 1)
@@ -215,14 +216,26 @@ class MoE(nn.Module):
         return self.share.wrap(local_experts(key, stored, self.share.experts), stored.shape)
 
     def options(self) -> dict[str, Any]:
-        """The arguments that build a layer like this one, apart from `device` and `dtype`."""
+        """The arguments that build a layer like this one, apart from `device` and `dtype`, in JSON's types."""
         names = ("hidden_size", "intermediate_size", "num_experts", "k", "renormalize", "scoring", "scale", "groups")
-        options = {name: getattr(self, name) for name in (*names, "capacity_factor", "activation")}
+        options = {name: _plain(getattr(self, name)) for name in (*names, "capacity_factor", "activation")}
         return options | {"selection_bias": self.selection_bias is not None}
 
     def extra_repr(self) -> str:
-        shown = self.options() | ({} if self.share is None else {"share": self.share})
+        shown = self.options() | {"groups": self.groups, "share": self.share}
         return ", ".join(f"{name}={value!r}" for name, value in shown.items() if value is not None)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise NotImplementedError("torch.jit.script cannot compile moeroute.MoE: use torch.compile or torch.export")
+
+
+def _plain(option: Any) -> Any:
+    """`option` as one of Python's own types. It may be an enum's member or NumPy's, or have been assigned later."""
+    if isinstance(option, tuple):
+        return [*map(_plain, option)]
+    if isinstance(option, str):
+        return str.__str__(option)  # `str` would give an enum member's name.
+    return option.item() if hasattr(option, "item") else option
 
 
 def _is_distributed(tensor: Tensor) -> bool:
