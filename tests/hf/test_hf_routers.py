@@ -104,6 +104,12 @@ def edit_through_a_view(router, logits):
     return scores
 
 
+def edit_through_out(router, logits):
+    scores = logits.softmax(-1).clone()
+    torch.neg(logits[:, 0], out=scores[:, 0])
+    return scores
+
+
 def count_in_a_buffer(router, logits):
     router.bias += 1
     return logits.softmax(-1)
@@ -129,6 +135,7 @@ DIFFERENT = {
     "softmax over tokens": ({"score": lambda r, z: z.softmax(0)}, "softmax, sigmoid"),
     "no gradient": ({"score": torch.no_grad()(softmax)}, "softmax, sigmoid"),
     "edited through a view": ({"score": edit_through_a_view}, "softmax, sigmoid"),
+    "edited through out=": ({"score": edit_through_out}, "softmax, sigmoid"),
     "bias in the weights": ({"score": lambda r, z: z.sigmoid() + r.bias}, "softmax, sigmoid"),
     "noise in training": ({"score": lambda r, z: functional.dropout(z, 0.1, r.training).softmax(-1)}, "in training"),
     "by batch size": ({"score": lambda r, z: z.sigmoid() if len(z) > 999 else z.softmax(-1)}, "formula changes"),

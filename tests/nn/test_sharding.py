@@ -150,6 +150,20 @@ def test_ddp_around_a_compiled_model(ranks, nested):
     ranks.run(2, ddp_matches_one_process, nested, True)
 
 
+def ddp_keeps_what_it_was_told_to_ignore():
+    model = nn.Sequential(shard_experts(make_layer()), nn.Linear(16, 16))
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["1.bias"])
+    assert {"0.down_proj", "1.bias"} <= DistributedDataParallel(exclude_experts_from_ddp(model)).parameters_to_ignore
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(DistributedDataParallel, "_set_params_and_buffers_to_ignore_for_model")
+        with pytest.raises(NotImplementedError, match="cannot keep sharded experts from DDP on torch"):
+            exclude_experts_from_ddp(model)
+
+
+def test_exclusion_adds_to_ddps_private_list_or_says_that_it_is_gone(ranks):
+    ranks.run(1, ddp_keeps_what_it_was_told_to_ignore)
+
+
 def ddp_without_exclusion(experts):
     layer = shard_experts(make_layer(experts))
     with pytest.raises((RuntimeError, NotImplementedError, AssertionError)):
@@ -428,3 +442,26 @@ def test_importing_moeroute_leaves_dtensor_alone():
         "import sys, moeroute; sys.exit(any(m in sys.modules for m in ('torch.distributed.tensor', 'transformers')))"
     )
     assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 0
+
+
+INTERRUPTED_IMPORT = """
+import _thread, sys, moeroute
+
+class PressCtrlC:
+    def find_spec(self, name, path, target=None):
+        if name == "torch.distributed.tensor.placement_types":
+            sys.meta_path.remove(self)
+            _thread.interrupt_main()
+
+sys.meta_path.insert(0, PressCtrlC())
+for _ in range(2):
+    try:
+        moeroute.shard_experts(None)
+    except BaseException as error:
+        print(type(error).__name__, "moeroute.nn.share" in sys.modules)
+"""
+
+
+def test_ctrl_c_does_not_cut_the_import_of_dtensor_short():
+    finished = subprocess.run([sys.executable, "-c", INTERRUPTED_IMPORT], capture_output=True, text=True, timeout=120)
+    assert finished.stdout.splitlines() == ["KeyboardInterrupt True", "ArgumentError True"], finished.stderr

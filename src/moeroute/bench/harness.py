@@ -54,7 +54,7 @@ def measure(
     verdict = workload.judge(batches[0], workload.prepare(batches[0])())
     if not verdict.passed:
         raise CheckError(f"{case} misses the accuracy standard: {verdict}")
-    with torch._dynamo.config.patch(recompile_limit=_GRAPHS_PER_FUNCTION):
+    with torch.compiler.config.patch(recompile_limit=_GRAPHS_PER_FUNCTION):  # type: ignore[attr-defined]
         ours = _calls(workload.prepare, case.compiled, batches)
         expected = _fingerprint(workload, batches[0], ours[0])
         theirs, left_out = _agreeing_peers(workload, [p for p in peers if case.work in p.works], batches, expected)

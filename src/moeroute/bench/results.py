@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from moeroute.bench.cases import Case
+from moeroute.runtime.loading import import_module
 
 OURS = "moeroute"
 COPY = "copy"
@@ -93,9 +94,7 @@ class Report(NamedTuple):
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
-    from llvmlite.binding import get_host_cpu_name
-
-    processor = f"{platform.machine()} {get_host_cpu_name()}"
+    processor = f"{platform.machine()} {import_module('llvmlite.binding').get_host_cpu_name()}"
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
         "vectors": torch.backends.cpu.get_cpu_capability(),

@@ -9,15 +9,15 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from moeroute.hf import routers
+from moeroute.hf import private, routers
 from moeroute.hf.experts import NAME
 from moeroute.hf.tracing import Unrecognised
 from moeroute.runtime.checks import FLOATING
 from moeroute.runtime.errors import ArgumentError, invalid
+from moeroute.runtime.private import WRAPPED_MODULES
 
 _LAYOUT_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
-# The attributes under which PEFT, torch.compile, activation checkpointing and FSDP keep a module that they wrap.
-_WRAPPED = re.compile(r"(\.(base_layer|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module))+$")
+_WRAPPED = re.compile(rf"(\.(base_layer|{'|'.join(WRAPPED_MODULES)}))+$")  # The first is PEFT's.
 _PREVIOUS = "_experts_implementation_before_moeroute"  # On modules, since a config's attributes are saved.
 
 
@@ -48,9 +48,10 @@ def patch(model: nn.Module) -> Report:
 
     This works in place and copies no weight. If the experts cannot be served it raises, and changes nothing.
     """
-    report = Report(experts=list(_servable_experts(model)))
+    experts = list(_servable_experts(model))
+    report = Report(experts=[name for name in experts if private.exposes_its_steps(model.get_submodule(name))])
     _select_moeroute(model)
-    for block_name in dict.fromkeys(_WRAPPED.sub("", name).rpartition(".")[0] for name in report.experts if name):
+    for block_name in dict.fromkeys(_WRAPPED.sub("", name).rpartition(".")[0] for name in experts if name):
         found = list(_routers_in(model.get_submodule(block_name), block_name))
         if not found:
             report.skipped[block_name] = "it has no router module"
@@ -71,8 +72,8 @@ def unpatch(model: nn.Module) -> None:
     for module in model.modules():
         if _PREVIOUS in vars(module):
             previous = vars(module).pop(_PREVIOUS)
-            if module.config._experts_implementation == NAME:  # A choice made since `patch` stands.
-                _select(module, previous)
+            if private.experts_implementation(module) == NAME:  # A choice made since `patch` stands.
+                private.select_experts_implementation(module, previous)
         routers.restore(module)
 
 
@@ -105,14 +106,10 @@ def _servable_experts(model: nn.Module) -> Iterator[str]:
 def _select_moeroute(model: nn.Module) -> None:
     readers: list[Any] = [m for m in model.modules() if isinstance(m, PreTrainedModel) or _is_experts(m)]
     for module in readers:  # All are noted before any changes, because they share configs.
-        if (current := module.config._experts_implementation) != NAME:
+        if (current := private.experts_implementation(module)) != NAME:
             vars(module)[_PREVIOUS] = current
     for module in readers:
-        _select(module, NAME)
-
-
-def _select(module: Any, implementation: str | None) -> None:
-    module.config._experts_implementation = {"": implementation}  # This config alone, not its sub-configs.
+        private.select_experts_implementation(module, NAME)
 
 
 def _routers_in(block: nn.Module, block_name: str) -> Iterator[tuple[str, nn.Module]]:

@@ -11,17 +11,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from moeroute.runtime import private
 from moeroute.runtime.checks import FLOATING
 
 Term = Any
 TOKENS = ("tokens",)
 ARGUMENT = ("argument",)
 _UNKNOWN = ("unknown",)
-_RESHAPES = ("view", "_unsafe_view", "unsqueeze")
+_RESHAPES = ("view", "unsqueeze")
 
 
 class Unrecognised(Exception):
@@ -37,25 +36,28 @@ def trace(
     vars(stand_in).update({name: copy.copy(value) for name, value in containers.items()}, training=training)
     device = next(router.parameters()).device
     recorder = _Recorder()
-    with torch.inference_mode(False), torch.enable_grad(), FakeTensorMode():
+    try:
+        without_data, recording = private.fake_tensor_mode(), private.operator_listener(recorder.record)
+    except NotImplementedError as error:
+        raise Unrecognised(str(error)) from error
+    with torch.inference_mode(False), torch.enable_grad(), without_data:
 
-        def source(term: Term, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        def source(term: Term, shape: Sequence[int], dtype: torch.dtype, is_parameter: bool = False) -> Tensor:
             tensor = torch.empty(shape, dtype=dtype, device="cpu" if device.type == "meta" else device)
+            tensor = nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
             recorder.terms[tensor] = term
             recorder.sources.append(tensor)
             return tensor
 
-        for kind in ("_parameters", "_buffers"):
-            vars(stand_in)[kind] = {
-                name: real if real is None else source(("state", name), real.shape, _as(dtype, real))
-                for name, real in vars(router)[kind].items()
-            }
+        for name, real in _own_state(router).items():
+            fake = source(("state", name), real.shape, _as(dtype, real), isinstance(real, nn.Parameter))
+            setattr(stand_in, name, fake)
         arguments = [source(TOKENS, shape, dtype)]
         if argument_size is not None:
             arguments.append(source(ARGUMENT, [argument_size], torch.float32))
         before = _attributes(stand_in)
         try:
-            with recorder, torch.autocast(arguments[0].device.type, enabled=False):
+            with recording, torch.autocast(arguments[0].device.type, enabled=False):
                 results = stand_in.forward(*arguments)
         except Unrecognised:
             raise
@@ -74,13 +76,17 @@ def _as(dtype: torch.dtype, real: Tensor) -> torch.dtype:
     return dtype if real.dtype in FLOATING.members else real.dtype
 
 
+def _own_state(module: nn.Module) -> dict[str, Tensor]:
+    kinds = (module.named_parameters, module.named_buffers)
+    return {name: tensor for named in kinds for name, tensor in named(recurse=False, remove_duplicate=False)}
+
+
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    return vars(module) | module._parameters | module._buffers
+    return vars(module) | _own_state(module)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder:
     def __init__(self) -> None:
-        super().__init__()
         self.terms = WeakIdKeyDictionary()
         self.sources: list[Tensor] = []
         self._alive: list[Tensor] = []  # A tensor whose Python object died would come back as a stranger.
@@ -90,21 +96,18 @@ class _Recorder(TorchDispatchMode):
             return self.terms.get(value, _UNKNOWN)
         return tuple(map(self.term, value)) if isinstance(value, list | tuple) else value
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
+    def record(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         outputs = [out for out in (result if isinstance(result, list | tuple) else [result]) if isinstance(out, Tensor)]
         if not outputs:
-            return result
-        terms = self._describe(func.overloadpacket.__name__.removesuffix("_"), args, kwargs, outputs)
+            return
+        terms = self._describe(name.removesuffix("_"), args, kwargs, outputs)
         if not torch.is_grad_enabled():
             terms = [("detach", term) for term in terms]
-        if func._schema.is_mutable:
-            self._forget_aliases(outputs)
+        # An operator that writes to an argument returns that argument.
+        self._forget_aliases([out for out in outputs if any(out is given for given in (*args, *kwargs.values()))])
         for output, term in zip(outputs, terms, strict=True):
             self.terms[output] = term
         self._alive += outputs
-        return result
 
     def _forget_aliases(self, written: list[Tensor]) -> None:
         for target in written:
@@ -117,9 +120,9 @@ class _Recorder(TorchDispatchMode):
     def _describe(self, name: str, args: Any, kwargs: dict[str, Any], outputs: list[Tensor]) -> list[Term]:
         """One term per output, with the many spellings of the same step made one."""
         output, terms = outputs[0], self.term(args)
-        if name == "clone" or (name == "_to_copy" and {args[0].dtype, output.dtype} <= FLOATING.members):
+        if name == "clone" or (name == "cast" and {args[0].dtype, output.dtype} <= FLOATING.members):
             return [terms[0]]
-        if name == "_to_copy":
+        if name == "cast":
             return [("to", terms[0], output.dtype)]
         if name in _RESHAPES:
             if terms[0] == TOKENS and output.shape[1:] == args[0].shape[-1:]:
@@ -141,7 +144,7 @@ class _Recorder(TorchDispatchMode):
                 return [values, best] if output.dim() == args[0].dim() else [("sum", values), _UNKNOWN]
         if name == "sum" and len(args) > 1 and len(args[1] or ()) == 1 and _is_last(args[1][0], args[0]):
             return [("total" if output.dim() == args[0].dim() else "sum", terms[0])]
-        if name == "_softmax" and _is_last(args[1], args[0]):
+        if name == "softmax" and _is_last(args[1], args[0]):
             return [("softmax", terms[0])]
         if name in ("gather", "scatter") and _is_last(args[1], args[0]) and not kwargs:
             return [(name, terms[0], *terms[2:])]

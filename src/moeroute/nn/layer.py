@@ -25,6 +25,7 @@ from moeroute.runtime.checks import (
     check_tensor,
 )
 from moeroute.runtime.errors import invalid
+from moeroute.runtime.loading import import_module
 
 if TYPE_CHECKING:
     from moeroute.nn.share import Share
@@ -209,8 +210,7 @@ class MoE(nn.Module):
             return stored  # PyTorch reports a wrong shape, and loads what it has sharded itself.
         if not _is_distributed(stored):
             return stored if self.share is None else self.share.take(stored)
-        from moeroute.nn.share import local_experts
-
+        local_experts = import_module("moeroute.nn.share").local_experts
         if self.share is None:
             return local_experts(key, stored, range(self.num_experts))
         return self.share.wrap(local_experts(key, stored, self.share.experts), stored.shape)

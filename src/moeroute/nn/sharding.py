@@ -8,8 +8,10 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from moeroute.nn.layer import EXPERT_PARAMETERS, MoE
+from moeroute.runtime import private
 from moeroute.runtime.checks import check_choice
 from moeroute.runtime.errors import ArgumentError, invalid
+from moeroute.runtime.loading import import_module
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,7 +26,8 @@ def shard_experts(layer: MoE, group: "distributed.ProcessGroup | None" = None, *
             the ranks' losses, and the router's is left to DDP. "all_reduce" where every rank has the same tokens and
             loss. Every gradient is then that of one process.
     """
-    from moeroute.nn.share import MODES, Share  # DTensor takes most of a second to import.
+    import_module("moeroute.nn.share")  # It needs DTensor, which takes most of a second to import.
+    from moeroute.nn.share import MODES, Share
 
     if not isinstance(layer, MoE):
         raise invalid("layer", "a moeroute.MoE", type(layer).__name__)
@@ -52,7 +55,7 @@ def exclude_experts_from_ddp(model: Model, group: "distributed.ProcessGroup | No
     if not isinstance(model, nn.Module) or isinstance(model, DistributedDataParallel):
         raise invalid("model", "a module that is not yet wrapped in DDP", type(model).__name__)
     ranks = sorted(distributed.get_process_group_ranks(_check_group(group)))
-    ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    ignored = set()
     for path, layer in model.named_modules(remove_duplicate=False):
         if isinstance(layer, MoE) and layer.share is not None:
             holders = sorted(distributed.get_process_group_ranks(layer.share.group))
@@ -61,8 +64,8 @@ def exclude_experts_from_ddp(model: Model, group: "distributed.ProcessGroup | No
             for name in EXPERT_PARAMETERS:
                 # DDP looks for a top-level parameter with and without a leading dot, and torch.compile adds a prefix.
                 key = f"{path}.{name}".removeprefix(".")
-                ignored |= {key, f"{path}.{name}", f"_orig_mod.{key}"}
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(ignored))
+                ignored |= {key, f"{path}.{name}", f"{private.COMPILED_MODULE}.{key}"}
+    private.hide_from_ddp(model, ignored)
     return model
 
 

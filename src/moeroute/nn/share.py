@@ -71,7 +71,7 @@ class Share:
 
 def local_experts(key: str, stored: DTensor, wanted: range) -> Tensor:
     """The `wanted` experts of `stored`, whose mesh keeps the coordinate of the rank that pickled it."""
-    mesh, local, held = stored.device_mesh, stored._local_tensor, range(len(stored))
+    mesh, local, held = stored.device_mesh, stored.to_local(), range(len(stored))
     for dim, (placement, rank) in enumerate(zip(stored.placements, mesh.get_coordinate() or (), strict=True)):
         if placement == Shard(0):
             held = _chunk(held, mesh.size(dim), rank)

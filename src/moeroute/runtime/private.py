@@ -4,12 +4,13 @@ import ctypes
 import functools
 import pkgutil
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 Sizes = Sequence[int | None]
 EmptyStrided = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
@@ -20,7 +21,8 @@ NAMES: list[str] = []
 
 def find(name: str) -> Any:
     """The private object, or None."""
-    NAMES.append(name)
+    if name not in NAMES:
+        NAMES.append(name)
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
@@ -112,3 +114,54 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 def parallel_for_address() -> int:
     """`torch_parallel_for` is in PyTorch's stable ABI. The extension module leads the loader to its library."""
     return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value or 0
+
+
+# What follows serves models rather than calls, and is looked up when it is used.
+
+COMPILED_MODULE = "_orig_mod"
+"""The attribute under which torch.compile keeps the module that it wraps."""
+WRAPPED_MODULES = (COMPILED_MODULE, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+"""The same for activation checkpointing and FSDP too."""
+
+_PUBLIC_OPERATORS = {"_softmax": "softmax", "_to_copy": "cast", "_unsafe_view": "view"}
+
+
+def _require(name: str, purpose: str) -> Any:
+    """For the few things to which there is no public route."""
+    if (found := find(name)) is None:
+        missing = name.replace(":", ".")
+        raise NotImplementedError(f"moeroute cannot {purpose} on torch {torch.__version__}, which has no {missing}")
+    return found
+
+
+def may_have_forward_hooks(module: Module) -> bool:
+    return bool(getattr(module, "_forward_hooks", True) or getattr(module, "_forward_pre_hooks", True))
+
+
+def fake_tensor_mode() -> AbstractContextManager[Any]:
+    """A context in which new tensors have no data."""
+    return _require("torch._subclasses.fake_tensor:FakeTensorMode", "trace without data")()
+
+
+def operator_listener(listen: Callable[[str, Any, dict[str, Any], Any], None]) -> AbstractContextManager[Any]:
+    """A context in which each ATen operator is followed by `listen(name, args, kwargs, result)`."""
+    dispatch_mode: Any = _require("torch.utils._python_dispatch:TorchDispatchMode", "trace operators")
+
+    class Listener(dispatch_mode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            result = func(*args, **kwargs)
+            name = func.__name__.partition(".")[0]
+            listen(_PUBLIC_OPERATORS.get(name, name), args, kwargs, result)
+            return result
+
+    return Listener()
+
+
+def hide_from_ddp(model: Module, names: set[str]) -> None:
+    """Add to the parameters that DistributedDataParallel will neither broadcast nor average."""
+    ignore = _require(
+        "torch.nn.parallel:DistributedDataParallel._set_params_and_buffers_to_ignore_for_model",
+        "keep sharded experts from DDP",
+    )
+    ignore(model, sorted(names.union(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))))
