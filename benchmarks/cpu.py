@@ -10,7 +10,8 @@ import typer
 from torch import bfloat16, float16, float32
 
 from expert_peers import INSTALLED, PEERS
-from moeroute.bench import COPY, MODELS, Case, Goal, Model, Row, publish, pytorch_peers, run
+from moeroute.bench import COPY, MODELS, Case, Model, pytorch_peers, run
+from publishing import Goal, GoalRow, publish
 
 MOST_ROW_BYTES = 2**30
 BEYOND_THE_CACHES = 2**27
@@ -47,41 +48,47 @@ LARGE = [512, 4096, 32768]
 FEW_ROWS = [1, 8, 32]
 TRANSFORMERS, ZENTORCH = Goal(against="transformers"), Goal(against="zentorch")
 ROWS = {
-    "gate": Row(
+    "gate": GoalRow(
         "Gate, T >= 512", mostly_bfloat16("gate", [*SOFTMAX_MODELS, ODD], LARGE) + CANN_EXAMPLES, [Goal(20, 6)]
     ),
-    "large-k": Row("Gate, k > 16", grid("gate", LARGE_K, [64, 2048], [bfloat16, float32]), [Goal(4, 2)]),
-    "small-gate": Row("Gate, T <= 16", mostly_bfloat16("gate", SOFTMAX_MODELS, [1, 8, 16]), [Goal(1.5, 1)]),
-    "grouped": Row("Grouped gate, T >= 512", grid("gate", [DEEPSEEK], LARGE, [bfloat16, float32]), [Goal(20, 6)]),
-    "permute": Row("Plan + permute", mostly_bfloat16("permute", [*EVERY_MODEL, ODD], ALL_SIZES), [Goal(2, 0.95)]),
-    "unpermute": Row(
+    "large-k": GoalRow("Gate, k > 16", grid("gate", LARGE_K, [64, 2048], [bfloat16, float32]), [Goal(4, 2)]),
+    "small-gate": GoalRow("Gate, T <= 16", mostly_bfloat16("gate", SOFTMAX_MODELS, [1, 8, 16]), [Goal(1.5, 1)]),
+    "grouped": GoalRow("Grouped gate, T >= 512", grid("gate", [DEEPSEEK], LARGE, [bfloat16, float32]), [Goal(20, 6)]),
+    "permute": GoalRow("Plan + permute", mostly_bfloat16("permute", [*EVERY_MODEL, ODD], ALL_SIZES), [Goal(2, 0.95)]),
+    "unpermute": GoalRow(
         "Unpermute",
         mostly_bfloat16("unpermute", [*EVERY_MODEL, ODD], ALL_SIZES)
         + grid("unpermute_eighth", [GRANITE, QWEN3, DEEPSEEK], ALL_SIZES),
         [Goal(2, 0.95)],
     ),
-    "permute-out": Row("Permute into out", beyond_the_caches("permute_out"), [Goal(worst=0.85, against=COPY)]),
-    "unpermute-out": Row("Unpermute into out", beyond_the_caches("unpermute_out"), [Goal(worst=0.85, against=COPY)]),
-    "path": Row("Gate to unpermute", grid("path", [GRANITE, QWEN3], ALL_SIZES)),
-    "training": Row(
+    "permute-out": GoalRow("Permute into out", beyond_the_caches("permute_out"), [Goal(worst=0.85, against=COPY)]),
+    "unpermute-out": GoalRow(
+        "Unpermute into out", beyond_the_caches("unpermute_out"), [Goal(worst=0.85, against=COPY)]
+    ),
+    "path": GoalRow("Gate to unpermute", grid("path", [GRANITE, QWEN3], ALL_SIZES)),
+    "training": GoalRow(
         "Forward + backward",
         grid("path", [MIXTRAL, GRANITE, QWEN3], [64, 512, 4096], backward=True)
         + grid("path", [DEEPSEEK], [64, 512], backward=True)
         + grid("path", [QWEN3], [64, 512], [float32], backward=True),
         [Goal(3, 1.5), Goal(against="embedding_bag")],
     ),
-    "decode": Row(
+    "decode": GoalRow(
         "Experts, T <= 32",
         grid("experts", [GRANITE, QWEN15, QWEN3], FEW_ROWS),
         [Goal(2.5, against="transformers"), Goal(1, against="zentorch")],
     ),
-    "prefill": Row(
+    "prefill": GoalRow(
         "Experts, T >= 64",
         grid("experts", [QWEN3, QWEN15], [64, 512]) + grid("experts", [GRANITE], [64, 512, 4096]),
         [Goal(2, 1.2, "transformers"), ZENTORCH],
     ),
-    "float32-experts": Row("Experts, float32", grid("experts", [GRANITE], [*FEW_ROWS, 512], [float32]), [TRANSFORMERS]),
-    "float16-experts": Row("Experts, float16", grid("experts", [GRANITE], [*FEW_ROWS, 128], [float16]), [TRANSFORMERS]),
+    "float32-experts": GoalRow(
+        "Experts, float32", grid("experts", [GRANITE], [*FEW_ROWS, 512], [float32]), [TRANSFORMERS]
+    ),
+    "float16-experts": GoalRow(
+        "Experts, float16", grid("experts", [GRANITE], [*FEW_ROWS, 128], [float16]), [TRANSFORMERS]
+    ),
 }
 
 

@@ -27,18 +27,16 @@ from moeroute.bench import (
     WORKLOADS,
     Batch,
     Case,
-    Goal,
     Model,
     Peer,
-    Row,
     Workload,
-    publish,
     pytorch_peers,
     run,
     transforms,
 )
 from moeroute.bench.workloads import judge_gate
 from moeroute.verify.accuracy import judge_equal
+from publishing import Goal, GoalRow, publish
 
 MOST_ROW_BYTES = 2**31
 WORKER_BYTES = 5 * 2**30  # Of GPU memory, for each process that fills the compilers' caches.
@@ -70,23 +68,23 @@ def large_rows(work):
 
 TWICE_VLLM, BEHIND_NONE, NEAR_COPY = Goal(mean=2, against="vLLM"), Goal(worst=1), Goal(worst=0.9, against=COPY)
 ROWS = {
-    "gate": Row(
+    "gate": GoalRow(
         "Gate, T >= 4096",
         grid("gate", SOFTMAX_MODELS, LARGE, [bfloat16, float32]) + grid("gate", [QWEN3], LARGE, [float16]),
         [TWICE_VLLM, BEHIND_NONE],
     ),
-    "grouped": Row(
+    "grouped": GoalRow(
         "Grouped gate, T >= 4096", grid("gate", [DEEPSEEK], LARGE, [bfloat16, float32]), [TWICE_VLLM, BEHIND_NONE]
     ),
-    "small-gate": Row("Gate, T <= 512", grid("gate", EVERY_MODEL, [8, 512])),
-    "path": Row("Gate to unpermute, T <= 512", grid("path", EVERY_MODEL, SMALL), [Goal(2, 1, "vLLM"), Goal()]),
-    "permute": Row("Plan + permute, T >= 4096", large_rows("permute"), [BEHIND_NONE]),
-    "permute-out": Row("Permute, T >= 4096", large_rows("permute_out"), [NEAR_COPY]),
-    "unpermute": Row("Unpermute, T >= 4096", large_rows("unpermute"), [NEAR_COPY, BEHIND_NONE]),
-    "training": Row(
+    "small-gate": GoalRow("Gate, T <= 512", grid("gate", EVERY_MODEL, [8, 512])),
+    "path": GoalRow("Gate to unpermute, T <= 512", grid("path", EVERY_MODEL, SMALL), [Goal(2, 1, "vLLM"), Goal()]),
+    "permute": GoalRow("Plan + permute, T >= 4096", large_rows("permute"), [BEHIND_NONE]),
+    "permute-out": GoalRow("Permute, T >= 4096", large_rows("permute_out"), [NEAR_COPY]),
+    "unpermute": GoalRow("Unpermute, T >= 4096", large_rows("unpermute"), [NEAR_COPY, BEHIND_NONE]),
+    "training": GoalRow(
         "Forward + backward", grid("path", [MIXTRAL, QWEN3, DEEPSEEK], [512, 4096], backward=True), [BEHIND_NONE]
     ),
-    "experts": Row(
+    "experts": GoalRow(
         "Experts",
         grid("experts", [MIXTRAL, GRANITE, QWEN3], [1, 16, 256, 1024, 4096])
         + grid("experts", [QWEN3], [16384])
@@ -94,13 +92,13 @@ ROWS = {
         + grid("experts", [QWEN3], [256, 4096], backward=True),
         [Goal(worst=1, against="transformers"), Goal()],
     ),
-    "unusual": Row(
+    "unusual": GoalRow(
         "Unusual shapes",
         grid("gate", WIDE, [64, 1024])
         + grid("path", [ODD], [20, 300, 2000, 20_000])
         + grid("unpermute_eighth", [QWEN3], [64, 4096]),
     ),
-    "host": Row(
+    "host": GoalRow(
         "One token", [Case(work, QWEN3, 1) for work in ("gate", "plan", "route", "permute_out", "unpermute")], []
     ),
 }

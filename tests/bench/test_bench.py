@@ -1,8 +1,10 @@
 """The benchmark harness: what it times is right, and what it reports follows from the timings."""
 
+import importlib
 import json
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,14 +17,12 @@ from moeroute.bench import (
     Batch,
     Case,
     CheckError,
-    Goal,
     Model,
     Peer,
     Report,
     Result,
     Row,
     measure,
-    publish,
     pytorch_peers,
 )
 from moeroute.bench.formulations import embedding_bag
@@ -74,26 +74,49 @@ def test_routing_is_skewed_and_differs_between_batches():
     assert 2 < first.plan.counts.max() / first.plan.counts.float().mean() < 4
 
 
-def test_a_report_rates_us_against_the_fastest_peer_and_keeps_text_as_text(tmp_path, capsys):
-    title = r"[bold]a|b $\x$"
-    results = [
-        Result(UNPERMUTE._replace(tokens=tokens), "calls", 1, {OURS: 2, "a": a, "b": b, COPY: 1}, 8e9, {})
-        for tokens, a, b in ((1, 16, 32), (7, 8, 1))
-    ]
-    report = Report({"device": "test"}, [(Row(title, [UNPERMUTE], [Goal(2, 1), Goal(5, 4, "a")]), results)])
-    fastest, against_a = report.summaries()
-    assert (fastest.ratios, fastest.mean, fastest.worst_case.tokens) == ([8, 0.5], pytest.approx(2), 7)
-    assert (fastest.met, against_a.met) == (False, True)
+RESULTS = [
+    Result(UNPERMUTE._replace(tokens=tokens), "calls", 1, {OURS: 2, "a": a, "b": b, COPY: 1}, 8e9, {})
+    for tokens, a, b in ((1, 16, 32), (7, 8, 1))
+]
 
-    publish(report, tmp_path / "out")
+
+def test_a_report_rates_us_against_the_fastest_peer():
+    (summary,) = Report({}, [(Row("Unpermute", [UNPERMUTE]), RESULTS)]).summaries()
+    assert (summary.ratios, summary.mean, summary.worst, summary.worst_case.tokens) == (
+        [8, 0.5],
+        pytest.approx(2),
+        0.5,
+        7,
+    )
+
+
+@pytest.fixture
+def scripts(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+
+
+def test_publishing_holds_a_row_to_its_goals_and_keeps_text_as_text(scripts, tmp_path, capsys):
+    from publishing import Goal, GoalRow, publish
+
+    title = r"[bold]a|b $\x$"
+    row = GoalRow(title, [UNPERMUTE], [Goal(2, 1), Goal(5, 4, "a"), Goal(against="b"), Goal(1, against="absent")])
+    publish(Report({"device": "test"}, [(row, RESULTS)]), tmp_path / "out")
     assert title in capsys.readouterr().out
-    assert "| 7 | fp32 | 2 s | 1 s | 0.50x | 4 | 50% | b |" in (tmp_path / "out.md").read_text()
+    markdown = (tmp_path / "out.md").read_text()
+    assert all(cells in markdown for cells in ("| 2x / 1x | no |", "| 5x / 4x | yes |", "fp32 |  |  |"))
+    assert "| 7 | fp32 | 2 s | 1 s | 0.50x | 4 | 50% | b |" in markdown and "absent" not in markdown
     assert json.loads((tmp_path / "out.json").read_text())["rows"][0]["results"][1]["fastest_peer"] == "b"
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_every_way_in_that_the_sweep_times_agrees_with_its_peers(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+@pytest.mark.parametrize("script", ["cpu", "gpu"])
+def test_each_row_of_the_tables_has_cases_of_known_work(scripts, script):
+    with mock.patch.dict(WORKLOADS):  # A script may add its own.
+        for row in importlib.import_module(script).ROWS.values():
+            assert row.cases and {case.work for case in row.cases} <= set(WORKLOADS)
+
+
+def test_every_way_in_that_the_sweep_times_agrees_with_its_peers(scripts):
     from entry_points import PEERS, WITH_GROUPS, WITHOUT_GRADIENT
     from entry_points import WORKLOADS as WAYS_IN
 

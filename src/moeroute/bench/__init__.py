@@ -7,15 +7,14 @@ A peer turns a `Batch` into the call to time. What it does before returning that
 
     cases = [Case("unpermute", MODELS["qwen3"], tokens) for tokens in (1, 4096)]
     peers = [*pytorch_peers(), Peer("theirs", ["unpermute"], prepare)]
-    report = run([Row("Unpermute", cases, [Goal(mean=2, worst=0.95)])], peers, "cpu")
-    publish(report, Path("results/unpermute"))
+    report = run([Row("Unpermute", cases)], peers, "cpu")
+    print(report.summaries()[0].mean)
 """
 
 from moeroute.bench.cases import MODELS, Batch, Case, Model
 from moeroute.bench.harness import CheckError, measure, run
 from moeroute.bench.peers import pytorch_peers
-from moeroute.bench.report import publish
-from moeroute.bench.results import COPY, OURS, Goal, Report, Result, Row
+from moeroute.bench.results import COPY, OURS, Report, Result, Row
 from moeroute.bench.workloads import WORKLOADS, Peer, Workload
 
 __all__ = [
@@ -26,7 +25,6 @@ __all__ = [
     "Batch",
     "Case",
     "CheckError",
-    "Goal",
     "Model",
     "Peer",
     "Report",
@@ -34,7 +32,6 @@ __all__ = [
     "Row",
     "Workload",
     "measure",
-    "publish",
     "pytorch_peers",
     "run",
 ]

@@ -1,8 +1,7 @@
-"""A report as terminal tables, Markdown and JSON."""
+"""A report as terminal tables and JSON."""
 
 import json
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from moeroute.bench.cases import dtype_name
 from moeroute.bench.results import COPY, OURS, Report, Result, Summary
 
 SHORT_TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-_NUMERIC = {"T", "Ours", "Peer", "Ratio", "GB/s", "Copy", "Mean", "Worst", "MERE", "MARE", "t"}
+NUMERIC = {"T", "Ours", "Peer", "Ratio", "GB/s", "Copy", "Mean", "Worst", "MERE", "MARE", "t"}
 
 
 class Sheet(NamedTuple):
@@ -32,16 +31,11 @@ class Sheet(NamedTuple):
         table = Table(title=Text(self.title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
         table.show_edge, table.collapse_padding = False, True
         for heading in self.headings:
-            numeric = heading in _NUMERIC
+            numeric = heading in NUMERIC
             table.add_column(heading, justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
         for line in self.lines:
             table.add_row(*(Text(line[heading]) for heading in self.headings))
         return table
-
-    def markdown(self) -> str:
-        rule = ["--:" if heading in _NUMERIC else "---" for heading in self.headings]
-        cells = [[line[heading].replace("|", r"\|") for heading in self.headings] for line in self.lines]
-        return f"## {self.title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in (self.headings, rule, *cells))
 
 
 def duration(seconds: float) -> str:
@@ -73,19 +67,22 @@ def titled(title: str, mode: str) -> str:
 
 
 def _summary_line(summary: Summary) -> dict[str, str]:
-    goal, case = summary.goal, summary.worst_case
+    case = summary.worst_case
     return {
         "Work": titled(summary.title, summary.mode),
-        "Against": goal.against or "fastest",
+        "Against": summary.against or "fastest",
         "Mean": times(summary.mean),
-        "Worst": times(min(summary.ratios)),
-        "Goal": "" if summary.met is None else " / ".join(f"{x:g}x" if x else "-" for x in (goal.mean, goal.worst)),
-        "Met": {None: "", True: "yes", False: "no"}[summary.met],
+        "Worst": times(summary.worst),
         "Worst case": f"{case.model.name} T={case.tokens} {SHORT_TYPES[case.dtype]}",
     }
 
 
-def _sheets(report: Report) -> Iterator[Sheet]:
+def summary_sheet(summaries: Sequence[Summary]) -> Sheet:
+    return Sheet("Speed-up: geometric mean and worst", [*map(_summary_line, summaries)])
+
+
+def case_sheets(report: Report) -> Iterator[Sheet]:
+    """Every timing, and then the peers that were left out."""
     for row, results in report.rows:
         mixed = len({case.work for case in row.cases}) > 1
         for mode, work in dict.fromkeys((result.mode, result.case.work) for result in results):
@@ -94,24 +91,18 @@ def _sheets(report: Report) -> Iterator[Sheet]:
     reasons = {pair: r.case for _, results in report.rows for r in reversed(results) for pair in r.left_out.items()}
     if reasons:
         yield Sheet("Peers left out", [{"Name": n, "Reason": why, "As in": str(c)} for (n, why), c in reasons.items()])
-    if summaries := report.summaries():
-        yield Sheet("Speed-up: geometric mean and worst", [_summary_line(summary) for summary in summaries])
 
 
 def machine_line(machine: dict[str, Any]) -> str:
     return ", ".join(str(value) if key == "device" else f"{key} {value}" for key, value in machine.items())
 
 
-def show(report: Report) -> None:
+def show(sheets: Sequence[Sheet], machine: dict[str, Any]) -> None:
     console = Console()
-    for sheet in _sheets(report):
-        console.print(sheet, "")
-    console.print(Text(machine_line(report.machine), "dim"))
-
-
-def to_markdown(report: Report) -> str:
-    sheets = list(_sheets(report))
-    return "\n".join([machine_line(report.machine) + "\n", *(s.markdown() for s in (sheets[-1], *sheets[:-1]))])
+    for sheet in sheets:
+        if sheet.lines:
+            console.print(sheet, "")
+    console.print(Text(machine_line(machine), "dim"))
 
 
 def to_json(report: Report) -> str:
@@ -119,20 +110,6 @@ def to_json(report: Report) -> str:
         case = result.case._asdict() | {"model": result.case.model._asdict(), "dtype": dtype_name(result.case.dtype)}
         return result._asdict() | {"case": case, "fastest_peer": result.rival(), "ratio": result.ratio()}
 
-    summaries = [
-        {"title": s.title, "mode": s.mode, "goal": s.goal._asdict(), "mean": s.mean, "worst": min(s.ratios)}
-        for s in report.summaries()
-    ]
+    summaries = [{"title": s.title, "mode": s.mode, "mean": s.mean, "worst": s.worst} for s in report.summaries()]
     rows = [{"title": row.title, "results": [record(result) for result in results]} for row, results in report.rows]
     return json.dumps({"machine": report.machine, "summaries": summaries, "rows": rows}, indent=1) + "\n"
-
-
-def publish(report: Report, stem: Path) -> None:
-    """Show the report, and write it beside `stem` as .json, .md and .png."""
-    show(report)
-    stem.parent.mkdir(parents=True, exist_ok=True)
-    Path(f"{stem}.json").write_text(to_json(report))
-    Path(f"{stem}.md").write_text(to_markdown(report))
-    from moeroute.bench.chart import draw  # matplotlib is optional.
-
-    draw(report, Path(f"{stem}.png"))

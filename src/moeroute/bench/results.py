@@ -1,11 +1,12 @@
-"""Measurements, the goals that they are held to, and the machine that gave them."""
+"""Measurements, their summaries, and the machine that gave them."""
 
 import importlib.metadata
 import os
 import platform
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -44,24 +45,19 @@ class Result(NamedTuple):
         return None if rival is None else self.seconds[rival] / self.seconds[OURS]
 
 
-class Goal(NamedTuple):
-    """The least geometric mean and the least single ratio, against the contenders whose names start with `against`."""
+@dataclass(frozen=True)
+class Row:
+    """Cases that are summarised together."""
 
-    mean: float | None = None
-    worst: float | None = None
-    against: str = ""
-
-
-class Row(NamedTuple):
     title: str
     cases: Sequence[Case]
-    goals: Sequence[Goal] = (Goal(),)
 
 
 class Summary(NamedTuple):
     title: str
     mode: str
-    goal: Goal
+    against: str
+    """As for `Result.rival`."""
     ratios: list[float]
     worst_case: Case
 
@@ -70,10 +66,16 @@ class Summary(NamedTuple):
         return statistics.geometric_mean(self.ratios)
 
     @property
-    def met(self) -> bool | None:
-        if self.goal.mean is None and self.goal.worst is None:
-            return None
-        return self.mean >= (self.goal.mean or 0) and min(self.ratios) >= (self.goal.worst or 0)
+    def worst(self) -> float:
+        return min(self.ratios)
+
+
+def summarise(title: str, results: Sequence[Result], against: str = "") -> Iterator[Summary]:
+    """One summary for each mode in which the rival was timed."""
+    for mode in dict.fromkeys(result.mode for result in results):
+        if rated := [(ratio, r.case) for r in results if r.mode == mode and (ratio := r.ratio(against))]:
+            worst_case = min(rated, key=lambda pair: pair[0])[1]
+            yield Summary(title, mode, against, [ratio for ratio, _ in rated], worst_case)
 
 
 class Report(NamedTuple):
@@ -81,16 +83,8 @@ class Report(NamedTuple):
     rows: list[tuple[Row, list[Result]]]
 
     def summaries(self) -> list[Summary]:
-        """One per row, mode and goal, where the goal's rival was timed."""
-        found = []
-        for row, results in self.rows:
-            for mode in dict.fromkeys(result.mode for result in results):
-                for goal in row.goals:
-                    rated = [(ratio, r.case) for r in results if r.mode == mode and (ratio := r.ratio(goal.against))]
-                    if rated:
-                        worst = min(rated, key=lambda pair: pair[0])[1]
-                        found.append(Summary(row.title, mode, goal, [ratio for ratio, _ in rated], worst))
-        return found
+        """Each row against its fastest peers."""
+        return [summary for row, results in self.rows for summary in summarise(row.title, results)]
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:

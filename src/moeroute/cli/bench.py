@@ -12,7 +12,7 @@ from typer import Option
 
 from moeroute.ascend.cann import MAX_GATE_K, MAX_WEIGHTED_K
 from moeroute.bench import MODELS, Case, CheckError, Model, Row, pytorch_peers, run
-from moeroute.bench.report import show, to_json
+from moeroute.bench.report import case_sheets, show, summary_sheet, to_json
 from moeroute.bench.workloads import CHECKED_ROWS
 from moeroute.cli.options import Device
 from moeroute.runtime.checks import MAX_EXPERTS, MAX_INDEX
@@ -144,10 +144,11 @@ def bench(
     except CheckError as error:
         typer.echo(error, err=True)
         raise typer.Exit(1) from error
-    show(report)
+    summaries = report.summaries()
+    show([*case_sheets(report), summary_sheet(summaries)], report.machine)
     if json is not None:
         json.write_text(to_json(report))
     if chart is not None:
         from moeroute.bench.chart import draw  # matplotlib is optional.
 
-        draw(report, chart)
+        draw(summaries, report.machine, chart)
