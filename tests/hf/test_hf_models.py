@@ -13,6 +13,8 @@ from torch import nn
 from moeroute import ArgumentError, hf
 from moeroute.hf.experts import activation_of
 from moeroute.hf.routers import FusedRouter
+from moeroute.verify import formulas
+from support.experts import assert_by_row
 from support.hf import FAMILIES, output_and_gradients, prompt, tiny_model, transformers
 from support.layers import DEVICES, assert_matches
 
@@ -259,13 +261,13 @@ def small_experts(device="cpu", **options):
     return experts, (torch.randn(3, 32, device=device), ids, torch.rand(3, 2, device=device))
 
 
-def by_slot(experts, tokens, ids, weights, gate, after=lambda row, expert: row):
-    output = torch.zeros_like(tokens)
-    for token, slot in (ids < 8).nonzero().tolist():
-        expert = ids[token, slot]
-        row = experts.down_proj[expert] @ gate(experts.gate_up_proj[expert] @ tokens[token])
-        output[token] += weights[token, slot] * after(row, expert)
-    return output
+def assert_serves(experts, arguments, gate, after=lambda rows, expert: rows):
+    def run(expert, rows):
+        return after(
+            gate(rows @ experts.gate_up_proj[expert].double().T) @ experts.down_proj[expert].double().T, expert
+        )
+
+    assert_by_row(hf.experts_forward(experts, *arguments), formulas.mix_experts(*arguments, 8, run))
 
 
 @pytest.mark.parametrize(
@@ -278,22 +280,21 @@ def by_slot(experts, tokens, ids, weights, gate, after=lambda row, expert: row):
 def test_an_activation_is_fused_only_if_it_is_the_same_function(device, hidden_act, name):
     experts, arguments = small_experts(device, hidden_act=hidden_act)
     assert activation_of(experts) == (name or experts._apply_gate)
-    assert_matches(hf.experts_forward(experts, *arguments), by_slot(experts, *arguments, experts._apply_gate))
+    assert_serves(experts, arguments, experts._apply_gate)
 
 
 def test_a_hooked_activation_or_a_replaced_gate_is_called():
     experts, arguments = small_experts()
     with experts.act_fn.register_forward_hook(lambda module, args, output: output + 1):
-        assert_matches(hf.experts_forward(experts, *arguments), by_slot(experts, *arguments, experts._apply_gate))
+        assert_serves(experts, arguments, experts._apply_gate)
     experts._apply_gate = lambda rows: rows[..., :16].tanh()
-    assert_matches(hf.experts_forward(experts, *arguments), by_slot(experts, *arguments, experts._apply_gate))
+    assert_serves(experts, arguments, experts._apply_gate)
 
 
 def test_interleaved_weights_with_the_default_gate(device):
     experts, arguments = small_experts(device)
     experts.is_concatenated = False
-    expected = by_slot(experts, *arguments, lambda row: experts.act_fn(row[::2]) * row[1::2])
-    assert_matches(hf.experts_forward(experts, *arguments), expected)
+    assert_serves(experts, arguments, lambda rows: experts.act_fn(rows[:, ::2]) * rows[:, 1::2])
 
 
 def test_a_norm_after_the_experts_gets_each_rows_expert(device):
@@ -301,4 +302,4 @@ def test_a_norm_after_the_experts_gets_each_rows_expert(device):
     gains = torch.randn(8, 32, device=device)
     experts.has_post_expert_norm = True
     experts._apply_post_expert_norm = norm = lambda rows, ids: nn.functional.rms_norm(rows, [32]) * gains[ids]
-    assert_matches(hf.experts_forward(experts, *arguments), by_slot(experts, *arguments, experts._apply_gate, norm))
+    assert_serves(experts, arguments, experts._apply_gate, norm)

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import moeroute
 from moeroute import ArgumentError, Groups, MoE
-from support.layers import DEVICES, assert_matches, batch, dense_moe, make_layer, run_layer
+from support.experts import assert_by_row
+from support.layers import DEVICES, assert_accurate, assert_matches, batch, exact_moe, make_layer, run_layer
 
 ROUTERS = {
     "mixtral": {},
@@ -31,9 +32,9 @@ def device(request, set_threads):
 
 
 @pytest.mark.parametrize("options", ROUTERS.values(), ids=ROUTERS)
-def test_output_and_gradients_match_a_dense_layer(device, options):
+def test_output_and_gradients_match_float64(device, options):
     layer, data = make_layer(device=device, **options), batch(37, device=device)
-    assert_matches(run_layer(layer, *data), dense_moe(layer, *data))
+    assert_accurate(run_layer(layer, *data), exact_moe(layer, *data))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
@@ -41,14 +42,14 @@ def test_other_dtypes(device, dtype):
     layer, data = make_layer(device=device, dtype=dtype), batch(37, device=device, dtype=dtype)
     results = run_layer(layer, *data)
     assert {value.dtype for value in results.values()} == {dtype}
-    assert_matches(results, dense_moe(layer, *data), dtype)
+    assert_accurate(results, exact_moe(layer, *data))
 
 
 @settings(max_examples=15)
 @given(tokens=st.integers(0, 70), experts=st.integers(2, 13), hidden=st.integers(2, 40), width=st.integers(1, 21))
 def test_any_shape(tokens, experts, hidden, width):
     layer, data = make_layer(experts, 2, hidden, width, DEVICES[-1]), batch(tokens, hidden, device=DEVICES[-1])
-    assert_matches(run_layer(layer, *data), dense_moe(layer, *data))
+    assert_accurate(run_layer(layer, *data), exact_moe(layer, *data))
 
 
 @pytest.mark.parametrize("leading", [(), (2, 3), (2, 0), (1, 2, 3)])
@@ -66,11 +67,11 @@ def test_router_stays_float32_under_autocast(device):
         output, routing = layer(x, return_routing=True)
         assert layer(x.bfloat16()).dtype == output.dtype == torch.bfloat16
     assert routing.logits.dtype == routing.weights.dtype == torch.float32
-    assert_matches(routing.logits, x.double() @ layer.router_weight.double().T)
+    assert_by_row(routing.logits, x.double() @ layer.router_weight.double().T)
     output.backward(grad.bfloat16())
-    expected = dense_moe(layer, x, grad)
+    expected = exact_moe(layer, x, grad)
     for name, parameter in layer.named_parameters():
-        assert_matches(parameter.grad, expected[name], torch.bfloat16, name)
+        assert_by_row(parameter.grad.cpu(), *expected[name], torch.bfloat16, name)
 
 
 def test_padding_counts_nowhere_even_if_it_holds_nan(device):
@@ -107,7 +108,7 @@ def test_a_recorded_choice_is_replayed(device):
     layer, data = make_layer(device=device), batch(3, device=device)
     ids = torch.tensor([[7, 0], [3, 3], [1, 2]], device=device)
     results = run_layer(layer, *data, expert_ids=ids)
-    assert_matches(results, dense_moe(layer, *data, ids))
+    assert_accurate(results, exact_moe(layer, *data, ids))
     assert not results["down_proj"][4:7].any()
 
 
@@ -116,7 +117,7 @@ def test_capacity_keeps_each_experts_earliest_slots(device, factor, capacity):
     layer, data = make_layer(device=device, capacity_factor=factor), batch(200, device=device)
     ids = torch.stack([torch.zeros(200, dtype=torch.long), torch.arange(200) % 7 + 1], 1)
     place = torch.stack([torch.arange(200), torch.arange(200) // 7], 1)
-    assert_matches(run_layer(layer, *data, expert_ids=ids.to(device)), dense_moe(layer, *data, ids, place < capacity))
+    assert_accurate(run_layer(layer, *data, expert_ids=ids.to(device)), exact_moe(layer, *data, ids, place < capacity))
 
 
 def test_routing_is_reported_before_capacity_which_can_be_lifted(device):
@@ -153,7 +154,7 @@ def test_a_saved_layer_still_loads_and_gives_its_output(device):
     layer = MoE(**saved["options"], device=device)
     layer.load_state_dict(state)
     assert list(layer.state_dict()) == ["router_weight", "gate_up_proj", "down_proj", "selection_bias"]
-    assert_matches(layer(torch.tensor(saved["x"], device=device)), torch.tensor(saved["output"]))
+    assert_by_row(layer(torch.tensor(saved["x"], device=device)).cpu(), torch.tensor(saved["output"]))
     assert "selection_bias" not in make_layer().state_dict()
 
 

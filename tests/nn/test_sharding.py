@@ -25,7 +25,8 @@ from torch.utils.checkpoint import checkpoint
 
 import moeroute
 from moeroute import ArgumentError, Groups, MoE, exclude_experts_from_ddp, shard_experts
-from support.layers import DEVICES, assert_matches, batch, dense_moe, make_layer, run_layer
+from support.experts import assert_by_row
+from support.layers import DEVICES, assert_accurate, assert_matches, batch, exact_moe, make_layer, run_layer
 from support.ranks import Ranks
 
 MODES = ["all_to_all", "all_reduce"]
@@ -49,17 +50,17 @@ def own_rows(mode, sizes):
     return slice(None) if mode == "all_reduce" else slice(first, first + sizes[get_rank()])
 
 
-def matches_dense(mode, options, sizes=(13, 6, 1, 9), ids=None, device="cpu"):
+def matches_float64(mode, options, sizes=(13, 6, 1, 9), ids=None, device="cpu"):
     sizes, dtype = sizes[: get_world_size()], options.get("dtype", torch.float32)
     layer, (x, grad) = make_layer(device=device, **options), batch(sum(sizes), device=device, dtype=dtype)
     ids = None if ids is None else torch.tensor(ids, device=device).expand(len(x), -1)
-    expected, rows = dense_moe(layer, x, grad, ids), own_rows(mode, sizes)
+    expected, rows = exact_moe(layer, x, grad, ids), own_rows(mode, sizes)
     assert shard_experts(layer, mode=mode) is layer
     results = whole(run_layer(layer, x[rows], grad[rows], expert_ids=None if ids is None else ids[rows]))
     if mode == "all_to_all":  # The reference is the sum of the ranks' losses, and the router's gradient is local.
         distributed.all_reduce(results["router_weight"])
         results |= {name: results[name] * get_world_size() for name in ("gate_up_proj", "down_proj")}
-    assert_matches(results, expected | {name: expected[name][rows] for name in ("output", "x")}, dtype)
+    assert_accurate(results, expected | {name: expected[name].part(rows) for name in ("output", "x")})
 
 
 @each_mode
@@ -78,7 +79,7 @@ def matches_dense(mode, options, sizes=(13, 6, 1, 9), ids=None, device="cpu"):
     ids=["1", "2", "4-grouped", "3-uneven", "3-one-has-none", "4-two-have-none", "bfloat16", "float64"],
 )
 def test_output_and_gradients_match_one_process(ranks, mode, size, options):
-    ranks.run(size, matches_dense, mode, options)
+    ranks.run(size, matches_float64, mode, options)
 
 
 @each_mode
@@ -88,12 +89,12 @@ def test_output_and_gradients_match_one_process(ranks, mode, size, options):
     ids=["all-choose-rank-0", "one-has-no-tokens", "none-has-tokens", "repeated-ids"],
 )
 def test_idle_ranks_finish_with_zero_gradients(ranks, mode, sizes, ids):
-    ranks.run(3, matches_dense, mode, {}, sizes, ids)
+    ranks.run(3, matches_float64, mode, {}, sizes, ids)
 
 
 def partly_frozen(mode, frozen_on_rank_0, frozen_elsewhere):
     layer, (x, grad), rows = make_layer(), batch(12), own_rows(mode, (7, 5))
-    expected = dense_moe(layer, x, grad)
+    expected = exact_moe(layer, x, grad)
     shard_experts(layer, mode=mode)
     leaves = {"x": x[rows].clone(), **dict(layer.named_parameters())}
     frozen = frozen_elsewhere if get_rank() else frozen_on_rank_0
@@ -102,10 +103,10 @@ def partly_frozen(mode, frozen_on_rank_0, frozen_elsewhere):
     layer(leaves["x"]).backward(grad[rows])
     assert {name for name, leaf in leaves.items() if leaf.grad is None} == set(frozen)
     if "x" not in frozen:
-        assert_matches(leaves["x"].grad, expected["x"][rows])
+        assert_by_row(leaves["x"].grad, *expected["x"].part(rows))
     if "down_proj" not in frozen:
-        share = expected["down_proj"].chunk(2)[get_rank()]
-        assert_matches(layer.down_proj.grad.to_local(), share / 2 if mode == "all_to_all" else share)
+        total = layer.down_proj.grad.to_local() * (2 if mode == "all_to_all" else 1)
+        assert_by_row(total, *expected["down_proj"].part(layer.share.experts))
 
 
 EVERYTHING = ("x", "router_weight", "gate_up_proj", "down_proj")
@@ -414,9 +415,9 @@ def test_the_others_raise_when_a_rank_dies(ranks, mode, before_backward):
 
 
 def on_a_gpu(mode):
-    matches_dense(mode, {}, device="cuda")
-    matches_dense(mode, {"dtype": torch.bfloat16}, device="cuda")
-    matches_dense(mode, {}, sizes=(0,), device="cuda")
+    matches_float64(mode, {}, device="cuda")
+    matches_float64(mode, {"dtype": torch.bfloat16}, device="cuda")
+    matches_float64(mode, {}, sizes=(0,), device="cuda")
     reference, data = make_layer(device="cuda", dtype=torch.bfloat16), batch(9, device="cuda", dtype=torch.bfloat16)
     layer = shard_experts(MoE(**reference.options(), device="meta", dtype=torch.bfloat16), mode=mode)
     layer.to_empty(device="cuda").load_state_dict(reference.state_dict())
@@ -445,7 +446,7 @@ def test_importing_moeroute_leaves_dtensor_alone():
 
 
 INTERRUPTED_IMPORT = """
-import _thread, sys, moeroute
+import _thread, signal, sys, moeroute
 
 class PressCtrlC:
     def find_spec(self, name, path, target=None):
@@ -453,6 +454,7 @@ class PressCtrlC:
             sys.meta_path.remove(self)
             _thread.interrupt_main()
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 sys.meta_path.insert(0, PressCtrlC())
 for _ in range(2):
     try:

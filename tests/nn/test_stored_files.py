@@ -15,8 +15,9 @@ import torch.distributed.checkpoint as dcp
 
 import moeroute
 from moeroute import ArgumentError, Choice, Groups, MoE, Plan, Route, Routing
-from moeroute.verify.accuracy import judge_by_row, judge_plan
+from moeroute.verify.accuracy import judge_plan
 from support import assert_same_bits
+from support.experts import assert_by_row
 
 STORED = Path(__file__).parent / "fixtures" / "0.1.0"
 OPTIONS = {
@@ -37,7 +38,7 @@ OPTIONS = {
 def assert_is_the_stored_layer(layer):
     expected = torch.load(STORED / "expected.pt")
     assert layer.options() == OPTIONS and layer.groups.count == 4
-    assert judge_by_row(layer(expected["x"]), expected["output"]).passed
+    assert_by_row(layer(expected["x"]), expected["output"])
 
 
 def through_torch_save(value):
@@ -94,7 +95,7 @@ def test_a_patched_model():
     stored = torch.load(STORED / "patched_model.pt", weights_only=False)
     model, block = stored["model"], stored["model"].layers[0].mlp
     assert isinstance(block.gate, moeroute.hf.routers.FusedRouter) and stored["report"].patched == ["layers.0.mlp.gate"]
-    assert judge_by_row(block(stored["x"]), stored["output"]).passed
+    assert_by_row(block(stored["x"]), stored["output"])
     moeroute.hf.unpatch(model)
     assert not isinstance(block.gate, moeroute.hf.routers.FusedRouter)
     assert model.config._experts_implementation != "moeroute"

@@ -34,13 +34,9 @@ def test_losses_and_their_gradients_leave_out_padding(inputs, dtype, scoring):
     mask = inputs.flags(2, 9, share=0.6)
     logits = inputs.normal(2, 9, 13, dtype=dtype).masked_fill(~mask[..., None], nan).requires_grad_()
     _, ids = gate(logits, 2, mask=mask)
-    real = logits.double()[mask]
-    scores = formulas.scores(real, scoring)
-    share = ids[mask].flatten().bincount(minlength=13).double() / ids[mask].numel()
-    balance = 13 * (share * (scores / scores.sum(-1, keepdim=True)).mean(0)).sum()
     for actual, exact in (
-        (load_balancing_loss(logits, ids, scoring=scoring), balance),
-        (z_loss(logits, mask), real.exp().sum(-1).log().square().mean()),
+        (load_balancing_loss(logits, ids, scoring=scoring), formulas.load_balancing_loss(logits, ids, scoring=scoring)),
+        (z_loss(logits, mask), formulas.z_loss(logits, mask)),
     ):
         assert actual.dtype == torch.float32 and judge(actual, exact).passed
         (found,), (wanted,) = (torch.autograd.grad(loss, logits, retain_graph=True) for loss in (actual, exact))

@@ -1,6 +1,4 @@
-"""`apply_experts` and the general layouts under it, against a dense float64 formula."""
-
-import math
+"""`apply_experts` and the general layouts under it, against the float64 formula."""
 
 import pytest
 import torch
@@ -11,75 +9,36 @@ import moeroute
 from moeroute import ArgumentError, apply_experts
 from moeroute.ops.experts import run_experts
 from moeroute.ops.projection import Projection, project, router_logits
+from moeroute.verify import formulas
+from moeroute.verify.accuracy import DTYPES
 from support import LAYOUTS, Inputs, assert_same_bits, each_dtype, each_layout
-
-ACTIVATIONS = {
-    "silu": lambda x: x / (1 + (-x).exp()),
-    "gelu": lambda x: x * (1 + (x / math.sqrt(2)).erf()) / 2,
-    "gelu_tanh": lambda x: x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()) / 2,
-    "relu": lambda x: x * (x > 0),
-}
-# Four roundings to the type on the way, or the noise of a long float32 sum.
-TOLERANCE = {torch.bfloat16: 4 * 2**-7, torch.float16: 4 * 2**-10, torch.float32: 1e-5}
-
-
-def dense(tokens, ids, weights, gate_up, down, activation="silu"):
-    """Every expert on every token."""
-    gate, up = torch.einsum("eoh,th->teo", gate_up.double(), tokens.double()).chunk(2, -1)
-    outputs = torch.einsum("ehi,tei->teh", down.double(), ACTIVATIONS[activation](gate) * up)
-    return mix(outputs, ids, weights)
-
-
-def mix(outputs, ids, weights):
-    chosen = ids[:, :, None] == torch.arange(outputs.shape[1], device=ids.device)
-    return torch.einsum("te,teh->th", (chosen * weights.double()[:, :, None]).sum(1), outputs)
-
-
-def problem(inputs, count, experts, k, hidden, width, dtype=torch.float32):
-    """Some ids are out of range, and some repeat within a token."""
-    return (
-        inputs.normal(count, hidden, dtype=dtype),
-        inputs.integers(-1, experts + 1, count, k),
-        inputs.normal(count, k),
-        inputs.normal(experts, 2 * width, hidden, dtype=dtype, spread=hidden**-0.5),
-        inputs.normal(experts, hidden, width, dtype=dtype, spread=width**-0.5),
-    )
-
-
-def assert_close_by_row(actual, expected, dtype, axes=(-1,)):
-    assert actual.shape == expected.shape
-    if expected.numel():
-        assert ((actual - expected).abs() <= TOLERANCE[dtype] * expected.abs().amax(axes, keepdim=True)).all()
-
-
-def gradients(function, tensors, incoming):
-    leaves = [x.detach().requires_grad_() if x.is_floating_point() else x for x in tensors]
-    result = function(*leaves)
-    return result, torch.autograd.grad(result, [x for x in leaves if x.requires_grad], incoming.to(result.dtype))
+from support.experts import (
+    assert_by_row,
+    assert_experts,
+    assert_experts_and_gradients,
+    experts_problem,
+    in_float64,
+    with_gradients,
+)
 
 
 @each_dtype
 @pytest.mark.parametrize("shape", [(1, 4, 2, 64, 32), (23, 3, 3, 67, 45), (150, 2, 2, 32, 16)], ids=str)
 def test_forward_and_backward(inputs, guarded, dtype, shape):
-    tensors = problem(inputs, *shape, dtype)
-    incoming = inputs.normal(*tensors[0].shape, dtype=dtype)
-    expected, expected_grads = gradients(dense, [x.double() if x.is_floating_point() else x for x in tensors], incoming)
-    fused = apply_experts(*tensors)
-    trained, grads = gradients(apply_experts, tensors, incoming)
-    for result in fused, trained:
-        assert result.dtype == dtype
-        assert_close_by_row(result, expected, dtype)
-    for grad, expected_grad in zip(grads, expected_grads, strict=True):
-        assert_close_by_row(grad, expected_grad, dtype, axes=(-2, -1))
+    tensors = experts_problem(inputs, *shape, dtype)
+    assert_experts(tensors)
+    assert_experts_and_gradients(tensors, inputs.normal(*tensors[0].shape, dtype=dtype))
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", formulas.ACTIVATIONS)
 def test_each_activation_over_its_whole_range(inputs, activation):
     tokens = torch.stack([torch.linspace(-12, 12, 97), torch.ones(97)], 1).to(inputs.device)
     ids, ones = inputs.tensor([[0]] * 97), inputs.tensor([[1.0]] * 97)
     gate_up, down = inputs.tensor([[[1.0, 0.0], [0.0, 1.0]]]), inputs.tensor([[[1.0], [0.0]]])
     result = apply_experts(tokens, ids, ones, gate_up, down, activation=activation)[:, 0]
-    torch.testing.assert_close(result.double(), ACTIVATIONS[activation](tokens[:, 0].double()), rtol=1e-6, atol=5e-7)
+    torch.testing.assert_close(
+        result.double(), formulas.ACTIVATIONS[activation](tokens[:, 0].double()), rtol=1e-6, atol=5e-7
+    )
 
 
 @settings(max_examples=60)
@@ -89,14 +48,16 @@ def test_each_activation_over_its_whole_range(inputs, activation):
     k=st.integers(1, 3),
     hidden=st.integers(16, 140) | st.sampled_from([96, 128, 513, 1056, 2100]),
     width=st.integers(16, 140) | st.sampled_from([32, 160, 1027]),
-    dtype=st.sampled_from(list(TOLERANCE)),
+    dtype=st.sampled_from(list(DTYPES.values())),
     transposed=st.booleans(),
 )
 def test_any_shape_on_the_cpu(count, experts, k, hidden, width, dtype, transposed):
-    tensors = list(problem(Inputs("cpu"), min(count, 2**24 // (hidden * width)), experts, k, hidden, width, dtype))
+    tensors = list(
+        experts_problem(Inputs("cpu"), min(count, 2**24 // (hidden * width)), experts, k, hidden, width, dtype)
+    )
     if transposed:
         tensors[3:] = (x.mT.contiguous().mT for x in tensors[3:])
-    assert_close_by_row(apply_experts(*tensors), dense(*tensors), dtype)
+    assert_experts(tensors)
 
 
 def test_grouped_mm_takes_many_rows_of_bfloat16(inputs, backend, monkeypatch):
@@ -104,8 +65,8 @@ def test_grouped_mm_takes_many_rows_of_bfloat16(inputs, backend, monkeypatch):
         pytest.skip("only the triton back end uses it")
     if inputs.device.type == "cpu":
         monkeypatch.setattr("moeroute.backends.triton.gemm.grouped_mm._is_hopper", lambda device: True)
-    tokens, _, _, gate_up, _ = tensors = problem(inputs, 140, 2, 2, 32, 16, torch.bfloat16)
-    assert_close_by_row(apply_experts(*tensors), dense(*tensors), torch.bfloat16)
+    tokens, _, _, gate_up, _ = tensors = experts_problem(inputs, 140, 2, 2, 32, 16, torch.bfloat16)
+    assert_experts(tensors)
     offsets = inputs.tensor([100, 130], torch.int32)
     rows = project(tokens.repeat(2, 1), Projection(gate_up), offsets)
     assert rows[:130].any(1).all() and not rows[130:].any()
@@ -113,70 +74,71 @@ def test_grouped_mm_takes_many_rows_of_bfloat16(inputs, backend, monkeypatch):
 
 def test_rows_in_several_waves_and_at_any_thread_count(set_threads, monkeypatch):
     monkeypatch.setattr("moeroute.backends.cpu.gemm.experts._WAVE_BYTES", 0)
-    tensors = problem(Inputs("cpu"), 900, 3, 3, 100, 72)
+    tensors = experts_problem(Inputs("cpu"), 900, 3, 3, 100, 72)
     results = []
     for threads in 1, 2, 7:
         set_threads(threads)
-        assert_close_by_row(apply_experts(*tensors), dense(*tensors), torch.float32)
+        assert_experts(tensors)
         results.append(router_logits(tensors[0], tensors[3][0]))
     assert_same_bits(results[1:], results[:1] * 2)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_nan_stays_in_its_token(transposed):
-    tensors = list(problem(Inputs("cpu"), 200, 2, 1, 80, 80))
+    tensors = list(experts_problem(Inputs("cpu"), 200, 2, 1, 80, 80))
     if transposed:
         tensors[3:] = (x.mT.contiguous().mT for x in tensors[3:])
     tensors[0][::9] = torch.nan
     clean = torch.arange(200) % 9 != 0
-    assert_close_by_row(apply_experts(*tensors)[clean], dense(*tensors)[clean], torch.float32)
+    assert_by_row(apply_experts(*tensors)[clean], formulas.apply_experts(*tensors)[clean])
 
 
 @each_layout
 def test_any_layout(inputs, layout):
-    tensors = [layout(x) for x in problem(inputs, 6, 3, 2, 24, 20)]
-    assert_close_by_row(apply_experts(*tensors), dense(*tensors), torch.float32)
+    tensors = [layout(x) for x in experts_problem(inputs, 6, 3, 2, 24, 20)]
+    assert_experts(tensors)
 
 
 @pytest.mark.parametrize(("hidden", "width"), [(24, 20), (48, 21), (21, 80)])
 def test_transposed_weights_biases_and_custom_steps(inputs, hidden, width):
     def formula(tokens, ids, weights, up, up_bias, down, down_bias):
-        hidden = (torch.einsum("eho,th->teo", up, tokens) + up_bias).tanh()[..., ::2]
-        return mix((torch.einsum("eih,tei->teh", down, hidden) + down_bias).sin(), ids, weights)
+        def run(expert, rows):
+            return ((rows @ up[expert] + up_bias[expert]).tanh()[:, ::2] @ down[expert] + down_bias[expert]).sin()
+
+        return formulas.mix_experts(tokens, ids, weights, len(up), run)
 
     def ours(tokens, ids, weights, up, up_bias, down, down_bias):
         projections = Projection(up.mT, up_bias), Projection(down.mT, down_bias)
         return run_experts(tokens, ids, weights, *projections, lambda x: x.tanh()[:, ::2], torch.sin)
 
-    tokens, ids, weights, up, down = problem(inputs, 19, 3, 2, hidden, width)
+    tokens, ids, weights, up, down = experts_problem(inputs, 19, 3, 2, hidden, width)
     biases = inputs.normal(3, 2 * width), inputs.normal(3, hidden)
     tensors = tokens, ids, weights, up.mT.contiguous(), biases[0], down.mT.contiguous(), biases[1]
     incoming = inputs.normal(19, hidden)
-    expected, expected_grads = gradients(formula, [x if x is ids else x.double() for x in tensors], incoming)
-    result, grads = gradients(ours, tensors, incoming)
-    for pair in zip((result, *grads), (expected, *expected_grads), strict=True):
-        assert_close_by_row(*pair, torch.float32, axes=(-2, -1))
+    exact = with_gradients(formula, in_float64(tensors), incoming)
+    for found, wanted in zip(with_gradients(ours, tensors, incoming), exact, strict=True):
+        assert_by_row(found, wanted, wanted.square().mean().sqrt())  # All rows have terms of one size.
 
 
 def test_a_skipped_token_is_never_read_and_an_idle_expert_gets_zeros(inputs):
-    tokens, _, weights, gate_up, down = problem(inputs, 3, 3, 2, 16, 16)
+    tokens, _, weights, gate_up, down = experts_problem(inputs, 3, 3, 2, 16, 16)
     tokens[1], gate_up[1], down[1] = torch.nan, torch.nan, torch.nan
     tensors = tokens, inputs.tensor([[0, 2], [-1, 3], [2, 2**32 + 1]]), weights, gate_up, down
-    result, grads = gradients(apply_experts, tensors, torch.ones_like(tokens))
+    result, *grads = with_gradients(apply_experts, tensors, torch.ones_like(tokens))
     for tensor in apply_experts(*tensors), result, *grads:
         assert tensor.isfinite().all() and not tensor[1].any() and tensor[0].any()
 
 
 @pytest.mark.parametrize(("count", "experts"), [(0, 3), (4, 0)])
 def test_no_tokens_or_no_experts(inputs, count, experts):
-    tensors = problem(inputs, count, experts, 2, 16, 16)
-    result, grads = gradients(apply_experts, tensors, torch.ones_like(tensors[0]))
+    tensors = experts_problem(inputs, count, experts, 2, 16, 16)
+    result, *grads = with_gradients(apply_experts, tensors, torch.ones_like(tensors[0]))
     assert result.shape == apply_experts(*tensors).shape == (count, 16)
     assert not any(tensor.any() for tensor in (result, apply_experts(*tensors), *grads))
 
 
 def test_autocast_sets_the_type_of_the_products(inputs):
-    tokens, ids, weights, gate_up, down = problem(inputs, 5, 3, 2, 16, 16)
+    tokens, ids, weights, gate_up, down = experts_problem(inputs, 5, 3, 2, 16, 16)
     with torch.autocast(inputs.device.type, torch.bfloat16):
         result = apply_experts(tokens, ids, weights, gate_up, down)
     assert_same_bits(result, apply_experts(tokens.bfloat16(), ids, weights, gate_up.bfloat16(), down.bfloat16()))
@@ -188,9 +150,9 @@ def test_one_graph_serves_every_batch_size(inputs, learns):
     compiled = torch.compile(apply_experts, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch._dynamo.config.patch(error_on_recompile=True):
         for count in 5, 11:
-            tensors = problem(inputs, count, 3, 2, 24, 20)
+            tensors = experts_problem(inputs, count, 3, 2, 24, 20)
             if learns:
-                results = [gradients(function, tensors, tensors[0]) for function in (compiled, apply_experts)]
+                results = [with_gradients(function, tensors, tensors[0]) for function in (compiled, apply_experts)]
                 torch.testing.assert_close(*results)
             else:
                 assert_same_bits(compiled(*tensors), apply_experts(*tensors))
@@ -210,7 +172,7 @@ def test_one_graph_serves_every_batch_size(inputs, learns):
     ],
 )
 def test_bad_arguments(position, spoil, name):
-    tensors = list(problem(Inputs("cpu"), 5, 3, 2, 8, 6))
+    tensors = list(experts_problem(Inputs("cpu"), 5, 3, 2, 8, 6))
     with pytest.raises(ArgumentError, match="activation must be one of"):
         apply_experts(*tensors, activation="swish")
     tensors[position] = spoil(tensors[position])
@@ -223,17 +185,17 @@ def test_router_logits_are_float32(inputs, dtype):
     tensors = LAYOUTS["narrowed"](inputs.normal(9, 70, dtype=dtype)), inputs.normal(5, 70, dtype=dtype)
     incoming = inputs.normal(9, 5)
     with torch.autocast(inputs.device.type, torch.bfloat16):
-        result, grads = gradients(router_logits, tensors, incoming)
-    expected, expected_grads = gradients(lambda x, w: x @ w.T, [x.double() for x in tensors], incoming)
+        result, *grads = with_gradients(router_logits, tensors, incoming)
     assert result.dtype == torch.float32
-    assert_close_by_row(result, expected, torch.float32)
     assert_same_bits(router_logits(*tensors), result)
-    for pair in zip(grads, expected_grads, strict=True):
-        assert_close_by_row(*pair, dtype)
+    exact = with_gradients(lambda x, w: x @ w.T, in_float64(tensors), incoming)
+    for pair in zip((result, *grads), exact, strict=True):
+        assert_by_row(*pair)
 
 
 def test_float64_has_an_exact_gradient():
     tensors = [
-        x.double().requires_grad_() if x.is_floating_point() else x for x in problem(Inputs("cpu"), 4, 2, 2, 3, 2)
+        x.double().requires_grad_() if x.is_floating_point() else x
+        for x in experts_problem(Inputs("cpu"), 4, 2, 2, 3, 2)
     ]
     assert torch.autograd.gradcheck(moeroute.apply_experts, tensors)

@@ -1,26 +1,17 @@
-"""A dense float64 MoE to test the layers against."""
+"""Small layers, and what they give in float64."""
+
+from typing import NamedTuple
 
 import pytest
 import torch
-from torch.nn import functional
 
 import moeroute
+from moeroute.verify import formulas
+from support.experts import assert_by_row, term_sizes, with_gradients
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 each_device = pytest.mark.parametrize("device", DEVICES)
-TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-
-_SCORES = {
-    "softmax": lambda logits: logits.softmax(-1),
-    "sigmoid": torch.sigmoid,
-    "sqrt_softplus": lambda logits: functional.softplus(logits).sqrt(),
-}
-_ACTIVATIONS = {
-    "silu": lambda x: x * x.sigmoid(),
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-    "relu": lambda x: x.clamp(min=0),
-}
+_AGREEMENT = {torch.float32: 2e-5, torch.bfloat16: 4e-2}
 
 
 def make_layer(experts=8, k=2, hidden=16, width=8, device="cpu", **options):
@@ -32,33 +23,49 @@ def make_layer(experts=8, k=2, hidden=16, width=8, device="cpu", **options):
     return layer.to(device)
 
 
-def dense_choice(layer, scores):
-    rating = scores if layer.selection_bias is None else scores + layer.selection_bias.cpu()
-    if layer.groups is not None:
-        count, keep, top = layer.groups
-        grouped = rating.unflatten(1, (count, -1))
-        rank = grouped.topk(top).values.sum(-1).argsort(descending=True).argsort()
-        rating = grouped.masked_fill((rank >= keep).unsqueeze(-1), -torch.inf).flatten(1)
-    return rating.argsort(descending=True, stable=True)[:, : layer.k]
+class Exact(NamedTuple):
+    """A float64 result, and the size of the terms that can cancel in each of its values."""
+
+    value: torch.Tensor
+    terms: torch.Tensor
+
+    def part(self, index):
+        return Exact(self.value[index], self.terms[index])
 
 
-def dense_moe(layer, x, grad, expert_ids=None, kept=None):
-    """Every expert on every token of `x` [T, H]. Gives the output, and the gradients of (output * grad).sum()."""
-    leaves = {name: value.detach().cpu().double().requires_grad_() for name, value in layer.named_parameters()}
-    leaves["x"] = x = x.detach().cpu().double().requires_grad_()
-    scores = _SCORES[layer.scoring](x @ leaves["router_weight"].T)
-    expert_ids = dense_choice(layer, scores) if expert_ids is None else expert_ids.cpu().long()
-    weights = scores.gather(1, expert_ids)
-    weights = layer.scale * (weights / weights.sum(1, keepdim=True) if layer.renormalize else weights)
-    mixture = torch.zeros_like(scores).scatter_add(1, expert_ids, weights if kept is None else weights * kept)
-    gate, up = torch.einsum("th,eih->tei", x, leaves["gate_up_proj"]).chunk(2, -1)
-    output = torch.einsum("te,tei,ehi->th", mixture, _ACTIVATIONS[layer.activation](gate) * up, leaves["down_proj"])
-    gradients = torch.autograd.grad(output, list(leaves.values()), grad.cpu().double())
-    return {"output": output.detach(), **dict(zip(leaves, gradients, strict=True))}
+def exact_moe(layer, x, grad, expert_ids=None, kept=None):
+    """The output for `x` [T, H], and the gradients of (output * grad).sum(). `kept` marks the slots within capacity."""
+    names, parameters = zip(*layer.named_parameters(), strict=True)
+    *tensors, grad = (tensor.detach().cpu().double() for tensor in (x, *parameters, grad))
+    x, router_weight, *projections = tensors
+    router = {name: getattr(layer, name) for name in ("scoring", "renormalize", "scale", "groups")}
+    for name, tensor in ("bias", layer.selection_bias), ("expert_ids", expert_ids):
+        router[name] = None if tensor is None else tensor.cpu()
+
+    def choices(x, router_weight):
+        weights, ids = formulas.gate(x @ router_weight.T, layer.k, **router)
+        return ids if kept is None else ids.where(kept, -1), weights
+
+    def moe(x, router_weight, *projections):
+        return formulas.apply_experts(x, *choices(x, router_weight), *projections, activation=layer.activation)
+
+    ids, weights = choices(x, router_weight)
+    output_terms, x_terms, weights_terms, *projections_terms = term_sizes((x, ids, weights, *projections), grad)
+    logits_terms = (weights * weights_terms).norm(dim=1, keepdim=True)
+    router_terms = (logits_terms * x).norm(dim=0).expand_as(router_weight)
+    terms = output_terms, x_terms, router_terms, *projections_terms
+    return dict(zip(("output", "x", *names), map(Exact, with_gradients(moe, tensors, grad), terms), strict=True))
+
+
+def assert_accurate(actual, exact, dtype=None):
+    """Hold a dict of results to the accuracy standard. `dtype` is that of the products, where a result is wider."""
+    assert actual.keys() == exact.keys()
+    for name, result in actual.items():
+        assert_by_row(result.cpu(), *exact[name], dtype, name)
 
 
 def run_layer(layer, x, grad, *args, **kwargs):
-    """What `dense_moe` gives, from the layer."""
+    """What `exact_moe` gives, from the layer."""
     layer.zero_grad()
     x = x.detach().requires_grad_()
     output = layer(x, *args, **kwargs)
@@ -68,13 +75,13 @@ def run_layer(layer, x, grad, *args, **kwargs):
 
 
 def assert_matches(actual, expected, dtype=torch.float32, name=""):
-    """For tensors or dicts of them, judged against the largest magnitude in each."""
+    """For two rounded computations of one thing, such as two whole models, as tensors or dicts of them."""
     if isinstance(expected, dict):
         assert actual.keys() == expected.keys()
         for key, value in expected.items():
             assert_matches(actual[key], value, dtype, key)
         return
-    bound = TOLERANCE[dtype] * expected.abs().max().item() if expected.numel() else 0
+    bound = _AGREEMENT[dtype] * expected.abs().max().item() if expected.numel() else 0
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     torch.testing.assert_close(actual, expected, rtol=0, atol=bound, msg=lambda text: f"{name}: {text}")
 

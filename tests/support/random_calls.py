@@ -10,6 +10,7 @@ from moeroute import Groups
 from moeroute.backends.protocol import SCORINGS
 from moeroute.verify import accuracy, formulas
 from support import LAYOUTS, Inputs, assert_same_bits
+from support.experts import assert_experts_and_gradients
 
 DTYPES = list(accuracy.DTYPES.values())
 NON_FINITE = [math.nan, -math.nan, math.inf, -math.inf]
@@ -29,6 +30,15 @@ FEW_GATES = [
     (torch.float32, "sqrt_softplus", "replay", 4),
     (torch.float32, "softmax", "replay", 4),
 ]
+# Each type and each activation, but not each pair: the experts' kernel takes several seconds to compile.
+EXPERTS = [
+    (torch.bfloat16, "silu"),
+    (torch.float32, "silu"),
+    (torch.float16, "gelu"),
+    (torch.float32, "gelu_tanh"),
+    (torch.bfloat16, "relu"),
+]
+MOST_PRODUCTS = 2**24
 
 
 class Draw:
@@ -47,6 +57,10 @@ class Draw:
     def size(self, least=0):
         return least + self.random.randint(0, min(self.pick(40, 4, 150, self.largest), self.largest))
 
+    def batch(self):
+        """One or two leading axes."""
+        return self.pick((self.size(),), (self.random.randint(0, 3), self.size()))
+
     def laid_out(self, tensor):
         return self.pick(*LAYOUTS.values())(tensor) if self.pick(False, True) else tensor
 
@@ -56,6 +70,15 @@ class Draw:
         if not finite:
             values = self.inputs.sprinkle(values, self.pick(NON_FINITE, [-math.inf]), self.pick(0.01, 0.5))
         return self.laid_out(values)
+
+    def padded_logits(self, real, experts, dtype):
+        logits = self.floats(*real.shape, experts, dtype=dtype, finite=True)
+        return self.spoil_rows(logits, ~real).requires_grad_()
+
+    def spoil_rows(self, values, unread):
+        """`values` in any layout, with no numbers in the `unread` rows unless that layout shares them with others."""
+        values, spoiled = self.laid_out(values), self.pick(*NON_FINITE)
+        return values if 0 in values.stride() else values.masked_fill_(unread[..., None], spoiled)
 
     def index(self, low, high, *shape):
         """Values from `low` to `high`, and often some that lie outside, or would lie inside if they wrapped."""
@@ -143,8 +166,7 @@ def gate(draw):
 def cann_gate(draw):
     dtype, _, _, most = draw.pick(*[gate for gate in draw.gates if gate[1:3] == ("softmax", "plain")])
     k = draw.random.randint(most // 2 + 1, most)
-    batch = draw.pick((draw.size(),), (draw.random.randint(0, 3), draw.size()))
-    experts = draw.size(k)
+    batch, experts = draw.batch(), draw.size(k)
     x = draw.floats(*batch, experts, dtype=dtype, finite=draw.pick(True, False))
     finished = draw.pick(None, draw.laid_out(draw.inputs.flags(*batch)))
 
@@ -228,4 +250,72 @@ def forged_plan(draw):
     assert verdict.passed, verdict
 
 
-CALLS = [gate, cann_gate, plan_and_rows, cann_permute, cann_unpermute, forged_plan]
+def apply_experts(draw):
+    dtype, activation = draw.pick(*EXPERTS)
+    count, k, experts, hidden = draw.size(), draw.pick(2, 1, 3, 8), draw.pick(3, 1, 2, 5), draw.size(1)
+    width = min(draw.size(1), MOST_PRODUCTS // ((count * k + experts) * hidden) + 1)
+
+    def values(*shape, dtype=dtype, spread=1.0):
+        drawn = draw.inputs.normal(*shape, dtype=dtype, spread=spread)
+        drawn += drawn.sign() * spread / 4  # Or a short product can underflow float16 on its way between the matrices.
+        # ReLU's slope jumps at 0. Sums of these are exact in float32, so rounding cannot carry one across.
+        return (drawn * 64).round() / 64 if activation == "relu" else drawn
+
+    ids = draw.index(0, experts, count, k)
+    tokens = draw.spoil_rows(values(count, hidden), ((ids < 0) | (ids >= experts)).all(1))
+    weights = values(count, k, dtype=draw.pick(torch.float32, dtype))
+    gate_up = values(experts, 2 * width, hidden, spread=hidden**-0.5)
+    down = values(experts, hidden, width, spread=width**-0.5)
+    if draw.pick(False, True):  # As some models store them.
+        gate_up, down = (draw.laid_out(matrices.mT.contiguous()).mT for matrices in (gate_up, down))
+    else:
+        gate_up, down = draw.laid_out(gate_up), draw.laid_out(down)
+    tensors = tokens, ids, draw.laid_out(weights), gate_up, down
+
+    incoming = draw.laid_out(values(count, hidden))
+    terms_are_few, terms_repeat = min(count * k, hidden, width) < 8, any(0 in x.stride() for x in (*tensors, incoming))
+    assert_experts_and_gradients(tensors, incoming, activation, norm=1 if terms_are_few or terms_repeat else 2)
+
+
+def assert_loss(draw, actual, exact, logits, magnitude, terms):
+    """`magnitude` is the size of what can cancel in the loss, and `terms` that in each token's gradient."""
+    verdict = accuracy.judge(actual, exact, magnitude)
+    assert verdict.passed and actual.dtype == torch.float32, verdict
+    assert_gradient(draw, actual.view(1), exact.view(1), logits, lambda incoming: incoming * terms[..., None])
+
+
+def load_balancing_loss(draw):
+    dtype, scoring, *_ = draw.pick(*draw.gates)
+    batch, experts = draw.batch(), draw.size(1)
+    padding = draw.inputs.flags(*batch, 1, share=draw.pick(0, 0.3, 1))
+    ids = draw.laid_out(draw.index(0, experts, *batch, draw.pick(2, 1, 8)).masked_fill(padding, -1))
+    logits = draw.padded_logits((ids != -1).any(-1), experts, dtype)
+
+    actual = moeroute.load_balancing_loss(logits, ids, scoring=scoring)
+    terms = formulas.load_balancing_terms(logits, ids, scoring=scoring)
+    assert_loss(draw, actual, terms.sum(), logits, None, terms)
+
+
+def z_loss(draw):
+    batch, masked = draw.batch(), draw.pick(True, False)
+    real = draw.laid_out(draw.inputs.flags(*batch, share=draw.pick(0.7, 0) if masked else 1))
+    logits = draw.padded_logits(real, draw.size(1), draw.pick(*DTYPES))
+
+    actual = moeroute.z_loss(logits, real if masked else None)
+    sizes = logits.detach().double().abs().requires_grad_()  # A logsumexp near 0 has cancelled.
+    magnitude = formulas.z_loss(sizes, real)
+    (terms,) = torch.autograd.grad(magnitude, sizes)
+    assert_loss(draw, actual, formulas.z_loss(logits, real), logits, magnitude, terms.sum(-1))
+
+
+CALLS = [
+    gate,
+    cann_gate,
+    plan_and_rows,
+    cann_permute,
+    cann_unpermute,
+    forged_plan,
+    apply_experts,
+    load_balancing_loss,
+    z_loss,
+]

@@ -3,13 +3,21 @@
 Nothing here is shared with a back end, so that the reference back end can be judged too.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from moeroute.ops.gate import Choice, Groups
 from moeroute.ops.plan import Plan
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": lambda x: x * x.sigmoid(),
+    "gelu": lambda x: x * (-x / math.sqrt(2)).erfc() / 2,
+    "gelu_tanh": lambda x: x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()) / 2,
+    "relu": lambda x: x * (x > 0),
+}
 
 
 def scores(logits: Tensor, scoring: str) -> Tensor:
@@ -106,15 +114,49 @@ def unpermute(rows: Tensor, index: Tensor, weights: Tensor | None, bounds: Seque
     return (terms.where((factors != 0) | terms.isfinite(), 0) * factors).sum(1)
 
 
-def apply_experts(
-    tokens: Tensor, expert_ids: Tensor, weights: Tensor, gate_up_proj: Tensor, down_proj: Tensor
+def mix_experts(
+    tokens: Tensor, expert_ids: Tensor, weights: Tensor, num_experts: int, run: Callable[[int, Tensor], Tensor]
 ) -> Tensor:
-    """With the SiLU activation."""
-    total = tokens.new_zeros(tokens.shape, dtype=torch.float64)
+    """Each token's weighted sum of its experts, of any kind. `run(expert, rows)` applies one to float64 rows."""
+    tokens, weights = tokens.double(), weights.double()  # First, so that autograd sums their gradients in float64.
+    total = tokens.where(tokens.new_zeros((), dtype=torch.bool), 0)  # Zeros, but in autograd if no expert is chosen.
     for expert in expert_ids.unique().tolist():
-        if 0 <= expert < gate_up_proj.shape[0]:
+        if 0 <= expert < num_experts:
             token, choice = (expert_ids == expert).nonzero(as_tuple=True)
-            gates, values = (tokens[token].double() @ gate_up_proj[expert].double().T).chunk(2, -1)
-            rows = (gates * gates.sigmoid() * values) @ down_proj[expert].double().T
-            total = total.index_add(0, token, rows * weights[token, choice, None].double())
+            total = total.index_add(0, token, run(expert, tokens[token]) * weights[token, choice, None])
     return total
+
+
+def apply_experts(
+    tokens: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up_proj: Tensor,
+    down_proj: Tensor,
+    *,
+    activation: str = "silu",
+) -> Tensor:
+    def gated(expert: int, rows: Tensor) -> Tensor:
+        gates, values = (rows @ gate_up_proj[expert].double().T).tensor_split(2, -1)
+        return (ACTIVATIONS[activation](gates) * values) @ down_proj[expert].double().T
+
+    return mix_experts(tokens, expert_ids, weights, gate_up_proj.shape[0], gated)
+
+
+def load_balancing_terms(logits: Tensor, expert_ids: Tensor, *, scoring: str = "softmax") -> Tensor:
+    """What each token adds to the loss. One whose ids are all -1 is padding; other ids out of range are no load."""
+    experts, ids = logits.shape[-1], expert_ids.long()
+    real = (ids != -1).any(-1)
+    load = ids[(ids >= 0) & (ids < experts)].bincount(minlength=experts).double()
+    ratings = scores(logits.where(real[..., None], 0), scoring)
+    shares = ratings / (ratings.sum(-1, keepdim=True) + 1e-20)
+    return experts * (shares @ load).where(real, 0) / (load.sum() * real.sum()).clamp(min=1)
+
+
+def load_balancing_loss(logits: Tensor, expert_ids: Tensor, *, scoring: str = "softmax") -> Tensor:
+    return load_balancing_terms(logits, expert_ids, scoring=scoring).sum()
+
+
+def z_loss(logits: Tensor, mask: Tensor | None = None) -> Tensor:
+    squares = (logits if mask is None else logits[mask]).double().logsumexp(-1).square()
+    return squares.sum() / max(squares.numel(), 1)
