@@ -13,13 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from test_experts import assert_close_by_row, dense, problem
 
 import moeroute
 from moeroute.ops.dispatch import NO_OPTIONS
 from moeroute.ops.plan import sort_slots
 from moeroute.verify import accuracy
 from support import Inputs, assert_same_bits, guard_outputs, random_calls
+from support.experts import assert_experts, experts_problem
 
 
 def route_and_check(seed=0):
@@ -162,10 +162,10 @@ def kernels():
             with guard_outputs():
                 call(Draw(random.Random(seed), "cpu", 300, GATES))
     for count, hidden, width in (1, 37, 21), (20, 37, 21), (90, 128, 75), (5, 96, 32):
-        tensors = [at_page_end(x) for x in problem(Inputs("cpu"), count, 2, 2, hidden, width, torch.bfloat16)]
+        tensors = [at_page_end(x) for x in experts_problem(Inputs("cpu"), count, 2, 2, hidden, width, torch.bfloat16)]
         if count == 5:
             tensors[3:] = (at_page_end(x.mT).mT for x in tensors[3:])
-        assert_close_by_row(moeroute.apply_experts(*tensors), dense(*tensors), torch.bfloat16)
+        assert_experts(tensors)
     every_16_bit_value()
 
 

@@ -21,9 +21,7 @@ def _renew_lock() -> None:
     _lock = threading.RLock()
 
 
-if hasattr(
-    os, "register_at_fork"
-):  # A child forked in the middle would inherit the work half done, and its locks held.
+if hasattr(os, "register_at_fork"):  # Or a child could inherit the work half done, and its locks held.
     os.register_at_fork(
         before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_renew_lock
     )

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.experts import problem
 from torch.profiler import ProfilerActivity, profile
 
 import moeroute
@@ -19,6 +18,7 @@ from moeroute.backends.cpu.jit import cache
 from moeroute.backends.cpu.launch import Kernel
 from moeroute.verify import accuracy
 from support import Inputs, allocating_with, assert_same_bits, each_dtype
+from support.experts import experts_problem
 
 AVX2 = "+64bit,+avx,+avx2,+bmi,+bmi2,+cmov,+f16c,+fma,+lzcnt,+popcnt,+sse,+sse2,+sse3,+sse4.1,+sse4.2,+ssse3"
 TARGETS = {
@@ -118,7 +118,7 @@ def test_scratch_does_not_pile_up_over_waves_or_calls(monkeypatch):
     with allocating_with(empty):
         for count in 10, *[3000] * 6:
             most.append(0)
-            moeroute.apply_experts(*problem(Inputs("cpu"), count, 3, 3, 32, 16))
+            moeroute.apply_experts(*experts_problem(Inputs("cpu"), count, 3, 3, 32, 16))
     assert len(set(most)) == 1
 
 
