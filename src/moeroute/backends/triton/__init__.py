@@ -1,26 +1,30 @@
 """Triton kernels for NVIDIA GPUs. docs/gpu.md explains how they work."""
 
-from moeroute.backends.triton.gemm.experts import gated_experts, grouped_linear, grouped_outer, router_logits
-from moeroute.backends.triton.launch import empty
+from moeroute.backends.triton.gemm.experts import gated_experts, grouped_linear
+from moeroute.backends.triton.gemm.outer import grouped_outer
+from moeroute.backends.triton.gemm.router import router_logits
+from moeroute.backends.triton.routing.count import count_slots
 from moeroute.backends.triton.routing.gate import gate
 from moeroute.backends.triton.routing.gate_backward import gate_backward
+from moeroute.backends.triton.routing.invert_index import invert_index
 from moeroute.backends.triton.routing.loss import router_loss, router_loss_backward
 from moeroute.backends.triton.routing.permute import permute
-from moeroute.backends.triton.routing.plan import count_slots, make_plan
+from moeroute.backends.triton.routing.plan import make_plan
 from moeroute.backends.triton.routing.route import route
-from moeroute.backends.triton.routing.sort import link_slots, sort_slots
+from moeroute.backends.triton.routing.sort import sort_slots
 from moeroute.backends.triton.routing.unpermute import unpermute
 from moeroute.backends.triton.routing.unpermute_backward import unpermute_backward
+from moeroute.runtime.memory import allocator
 
 __all__ = [
+    "allocator",
     "count_slots",
-    "empty",
     "gate",
     "gate_backward",
     "gated_experts",
     "grouped_linear",
     "grouped_outer",
-    "link_slots",
+    "invert_index",
     "make_plan",
     "permute",
     "route",

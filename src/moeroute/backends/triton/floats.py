@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moeroute.backends.triton.launch import INTERPRETED
+from moeroute.backends.triton.target import INTERPRETED
 
 
 @triton.jit

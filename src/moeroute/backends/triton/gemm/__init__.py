@@ -1,1 +1,1 @@
-"""The matrix products."""
+"""The GEMMs: out[M, N] = a[M, K] @ b[K, N]."""

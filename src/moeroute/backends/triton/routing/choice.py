@@ -1,17 +1,21 @@
 """From chosen experts to the gate's outputs: the steps that both gate kernels share."""
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 
+from moeroute.backends.protocol import GateInputs, GateSpec
 from moeroute.backends.triton.floats import load_float, store_float
 from moeroute.backends.triton.routing.scores import raw_score
 
 
 @triton.jit
 def pick_scores(
-    rows: tl.tensor, chosen: tl.tensor, valid: tl.tensor, peak: tl.tensor, SCORING: tl.constexpr
+    rows: tl.tensor, chosen: tl.tensor, valid: tl.tensor, row_max: tl.tensor, SCORING: tl.constexpr
 ) -> tl.tensor:
-    return tl.where(valid, raw_score(load_float(rows + chosen, valid), peak, SCORING, True), 0.0)
+    return tl.where(valid, raw_score(load_float(rows + chosen, valid), row_max, SCORING, True), 0.0)
 
 
 @triton.jit
@@ -41,3 +45,8 @@ def store_choice(
     tl.store(ids + slot, chosen, exists)
     if row_idx is not None:
         tl.store(row_idx + slot, j * count + token, exists)
+
+
+def output_dtypes(spec: GateSpec, inputs: GateInputs) -> dict[str, Any]:
+    """Of the tensors that `store_choice` writes."""
+    return {"weights": spec.dtype, "ids": torch.int32, "row_idx": torch.int32 if inputs.has_row_idx else None}

@@ -1,21 +1,23 @@
 """The gate in one launch, for rows that fit in registers."""
 
 import dataclasses
-import functools
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moeroute.backends.layout import dense, dense_index, dense_rows
-from moeroute.backends.protocol import GateSpec
+from moeroute.backends.protocol import GateInputs, GateLaunch, GateSpec
 from moeroute.backends.triton.floats import load_float, sum_pairwise
 from moeroute.backends.triton.indexing import block_of, locate
-from moeroute.backends.triton.launch import WARP, Variant, await_inputs, power_of_two, vector_width
-from moeroute.backends.triton.routing.choice import pick_scores, store_choice
+from moeroute.backends.triton.kernel import Kernel
+from moeroute.backends.triton.launch import Launch
+from moeroute.backends.triton.overlap import await_inputs
+from moeroute.backends.triton.routing.choice import output_dtypes, pick_scores, store_choice
 from moeroute.backends.triton.routing.gate_wide import gate_wide
-from moeroute.backends.triton.routing.ranking import EXCLUDED, best_columns, keep_best_groups, to_keys
+from moeroute.backends.triton.routing.ranking import EXCLUDED, best_columns, keep_best_groups, to_sort_keys
 from moeroute.backends.triton.routing.scores import LOWEST, RENORMALIZE_EPSILON, exp_below, raw_score
+from moeroute.backends.triton.target import WARP, power_of_two, vector_width
+from moeroute.runtime.metadata import Rows
 
 MAX_WIDTH = 8192  # A column number must fit in the 13 low bits that float16 leaves unused in a float32.
 MAX_GROUPS = 32  # The kept ones are bits of one word.
@@ -76,18 +78,18 @@ def _choose(
     x: tl.tensor,
     real: tl.tensor,
     bias: tl.tensor,
-    peak: tl.tensor,
-    total: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
     NARROW: tl.constexpr,
     G: tl.constexpr,
 ) -> tl.tensor:
-    ratings = raw_score(x, peak, G.scoring, False) * (1 / total)
+    ratings = raw_score(x, row_max, G.scoring, False) * (1 / row_sum)
     if bias is not None:
         ratings += _load_tile(bias, 1, 0, G)
     ranked = x if bias is None else ratings
-    keys = tl.where(real, to_keys(ranked), EXCLUDED)
+    keys = tl.where(real, to_sort_keys(ranked), EXCLUDED)
     if G.groups > 1:
-        keys = keep_best_groups(keys, tl.where(real, to_keys(ratings), EXCLUDED), G)
+        keys = keep_best_groups(keys, tl.where(real, to_sort_keys(ratings), EXCLUDED), G)
     return _expert_at(best_columns(keys, G.k, G.slots, NARROW and bias is None), G)[0]
 
 
@@ -110,25 +112,25 @@ def gate_tokens(
     rows = logits + tl.minimum(token, count - 1) * stride
     _, real = _expert_at(tl.arange(0, G.width)[None, :], G)
     x = tl.where(real, _load_tile(logits, count, stride, G), LOWEST)
-    # Renormalising cancels the total when the best logit is among the chosen.
+    # Renormalising cancels the row's sum when the best logit is among the chosen.
     CANCELS: tl.constexpr = G.renormalize and G.groups == 1 and bias is None and replay is None
-    peak, total = 0.0, 1.0
+    row_max, row_sum = 0.0, 1.0
     if G.scoring == "softmax":
-        peak = tl.max(x, 1, keep_dims=True)
+        row_max = tl.max(x, 1, keep_dims=True)
         if not CANCELS:
-            total = sum_pairwise(exp_below(x, peak, False))
+            row_sum = sum_pairwise(exp_below(x, row_max, False))
     if replay is None:
-        chosen, valid = _choose(x, real, bias, peak, total, logits.dtype.element_ty != tl.float32, G), j < G.k
+        chosen, valid = _choose(x, real, bias, row_max, row_sum, logits.dtype.element_ty != tl.float32, G), j < G.k
     else:
         chosen, valid = locate(replay + token * G.k + j, (token < count) & (j < G.k), 0, G.experts)
-    picked = pick_scores(rows, chosen, valid, peak, G.scoring)
+    picked = pick_scores(rows, chosen, valid, row_max, G.scoring)
     if G.renormalize:
-        total = sum_pairwise(picked) + total * RENORMALIZE_EPSILON
-    weight = picked / total * scale
+        row_sum = sum_pairwise(picked) + row_sum * RENORMALIZE_EPSILON
+    weight = picked / row_sum * scale
     store_choice(mask, finished, weights, ids, row_idx, count, token, j, weight, chosen, valid, G.experts, G.k)
 
 
-@triton.jit
+@Kernel
 def _gate(
     logits: tl.tensor,
     bias: tl.tensor,
@@ -175,55 +177,61 @@ def gate_tile(spec: GateSpec, experts: int, vector: int, warps: int, per_thread:
     )
 
 
-def gate_inputs(
-    spec: GateSpec, logits: Tensor, bias: Tensor | None, mask: Tensor | None, replay: Tensor | None
-) -> tuple[tuple[Tensor, Tensor | None, Tensor | None, Tensor | None], int, int]:
-    """The four inputs as kernels take them, the logits' row stride, and how many logits one load can take."""
-    logits, stride = dense_rows(logits)
-    vector = vector_width(logits.itemsize, stride | logits.shape[1] // spec.groups)
-    return (logits, dense(bias), dense(mask), None if replay is None else dense_index(replay)), stride, vector
+def logits_per_load(spec: GateSpec, logits: Rows) -> int:
+    return vector_width(logits.itemsize, logits.row_stride, logits.shape[-1] // spec.groups)
 
 
 def gate_multiples(vector: int) -> dict[str, int]:
-    return {"logits": vector, "bias": min(vector, 4), "stride": vector, "weights": 4, "ids": 4, "row_idx": 4}
+    return {"logits": vector, "bias": min(vector, 4), "stride": vector, "weights": 4, "ids": 4}
 
 
-@functools.lru_cache(maxsize=1024)
-def _variant(spec: GateSpec, experts: int, vector: int, few: bool, narrow: bool) -> Variant | None:
-    width = padded_width(spec, experts)
-    if width is None:
-        return None
+def _bind(spec: GateSpec, inputs: GateInputs, width: int, few: bool) -> tuple[Launch, int]:
+    """The kernel for one size class, and the tokens that each of its programs takes."""
+    logits, vector = inputs.logits, logits_per_load(spec, inputs.logits)
     thinnest = min(width // WARP, _MOST_PER_THREAD)
     if few and thinnest:
         per_thread = thinnest
-    elif narrow and width >= 128:
+    elif inputs.bias is None and logits.itemsize == 2 and width >= 128:
         per_thread = _MOST_PER_THREAD
     else:  # Keys that are not narrow take more registers, and the GPU may have to wait while one warp settles a tie.
         per_thread = max(thinnest, min(width, _MOST_PER_THREAD // 2))
     # One warp needs no barriers. But programs start at about one a nanosecond, so of many tokens each takes several.
     threads = width // per_thread
     warps = 2 if threads == WARP and not few else max(threads // WARP, 1)
-    return Variant(_gate, warps, gate_multiples(vector), G=gate_tile(spec, experts, vector, warps, per_thread))
+    tile = gate_tile(spec, logits.shape[-1], vector, warps, per_thread)
+    run = _gate.variant(warps, gate_multiples(vector) | {"row_idx": 4}, G=tile).bind(
+        logits.device,
+        "count logits bias mask replay finished weights ids row_idx",
+        logits=logits,
+        bias=inputs.bias,
+        mask=inputs.mask,
+        replay=inputs.replay,
+        finished=inputs.finished,
+        **output_dtypes(spec, inputs),
+        stride=logits.row_stride,
+        scale=spec.scale,
+    )
+    return run, tile.tokens
 
 
-def gate(
-    spec: GateSpec,
-    logits: Tensor,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    replay: Tensor | None,
-    weights: Tensor,
-    ids: Tensor,
-    finished: Tensor | None = None,
-    row_idx: Tensor | None = None,
-) -> None:
-    count, experts = logits.shape
-    if count == 0:
-        return
-    inputs, stride, vector = gate_inputs(spec, logits, bias, mask, replay)
-    tensors = (*inputs, dense(finished), weights, ids, row_idx)
-    variant = _variant(spec, experts, vector, count <= FEW_TOKENS, bias is None and logits.itemsize == 2)
-    if variant is None:
-        gate_wide(spec, vector, *tensors)
-    else:
-        variant.launch(-(-count // variant.constants["G"].tokens), tensors, count, stride, spec.scale)
+def gate(spec: GateSpec, inputs: GateInputs) -> GateLaunch:
+    width = padded_width(spec, inputs.logits.shape[-1])
+    if width is None:
+        return gate_wide(spec, inputs, logits_per_load(spec, inputs.logits))
+    few, many = _bind(spec, inputs, width, True), _bind(spec, inputs, width, False)
+
+    def launch(
+        tokens: int,
+        logits: Tensor,
+        bias: Tensor | None,
+        mask: Tensor | None,
+        replay: Tensor | None,
+        finished: Tensor | None,
+        weights: Tensor,
+        ids: Tensor,
+        row_idx: Tensor | None,
+    ) -> None:
+        run, tile_tokens = few if tokens <= FEW_TOKENS else many
+        run(-(-tokens // tile_tokens), tokens, logits, bias, mask, replay, finished, weights, ids, row_idx)
+
+    return launch

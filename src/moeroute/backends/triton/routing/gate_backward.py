@@ -1,31 +1,30 @@
 """The gate's gradient."""
 
-import functools
-
-import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, int32
 
-from moeroute.backends.layout import dense_index, dense_rows
-from moeroute.backends.protocol import GateSpec
+from moeroute.backends.protocol import GateBackwardLaunch, GateSpec
 from moeroute.backends.triton.floats import load_float, store_float
 from moeroute.backends.triton.indexing import block_of, locate
-from moeroute.backends.triton.launch import Variant, await_inputs, power_of_two, vector_width
+from moeroute.backends.triton.kernel import Kernel
+from moeroute.backends.triton.overlap import await_inputs
 from moeroute.backends.triton.routing.choice import pick_scores
 from moeroute.backends.triton.routing.scores import (
     RENORMALIZE_EPSILON,
     exp_below,
     load_logits,
     raw_score,
-    scan_peak,
+    scan_max,
     slope,
 )
+from moeroute.backends.triton.target import power_of_two, vector_width
+from moeroute.runtime.metadata import Rows, Slots
 
 _TILE = 1024
 _MAX_SLOTS = 128
 
 
-@triton.jit
+@Kernel
 def _gate_backward(
     logits: tl.tensor,
     grad_weights: tl.tensor,
@@ -56,33 +55,33 @@ def _gate_backward(
     rows, results = logits + tl.minimum(token, count - 1) * stride, grad_logits + token * EXPERTS
     ids, grad_weights = ids + token * K, grad_weights + token * K
 
-    peak, total = 0.0, tl.full((TOKENS, 1), 1, tl.float64)
+    row_max, row_sum = 0.0, tl.full((TOKENS, 1), 1, tl.float64)
     if SCORING == "softmax":
-        peak, total = scan_peak(rows, EXPERTS, BLOCK), tl.zeros_like(total)
+        row_max, row_sum = scan_max(rows, EXPERTS, BLOCK), tl.zeros_like(row_sum)
         for first in range(0, EXPERTS, BLOCK):
             expert = first + tl.arange(0, BLOCK)[None, :]
-            raw = exp_below(load_logits(rows, expert, expert < EXPERTS), peak, False)
-            total += tl.sum(raw.to(tl.float64), 1, keep_dims=True)
+            raw = exp_below(load_logits(rows, expert, expert < EXPERTS), row_max, False)
+            row_sum += tl.sum(raw.to(tl.float64), 1, keep_dims=True)
 
-    picked_total, dot, slots = tl.zeros_like(total), tl.zeros_like(total), tl.zeros((TOKENS, 1), tl.int32)
+    picked_sum, dot, slots = tl.zeros_like(row_sum), tl.zeros_like(row_sum), tl.zeros((TOKENS, 1), tl.int32)
     for first in range(0, K, SLOTS):
         j = first + tl.arange(0, SLOTS)[None, :]
         chosen, valid = locate(ids + j, exists & (j < K), 0, EXPERTS)
-        picked = pick_scores(rows, chosen, valid, peak, SCORING).to(tl.float64)
-        picked_total += tl.sum(picked, 1, keep_dims=True)
+        picked = pick_scores(rows, chosen, valid, row_max, SCORING).to(tl.float64)
+        picked_sum += tl.sum(picked, 1, keep_dims=True)
         dot += tl.sum(picked * load_float(grad_weights + j, valid), 1, keep_dims=True)
         slots += tl.sum(valid.to(tl.int32), 1, keep_dims=True)
-    inverse = 1 / (picked_total + total * RENORMALIZE_EPSILON if RENORMALIZE else total)
+    inverse = 1 / (picked_sum + row_sum * RENORMALIZE_EPSILON if RENORMALIZE else row_sum)
     mean, factor = dot * inverse, inverse * scale
-    through_total = mean * RENORMALIZE_EPSILON if RENORMALIZE else mean
+    through_sum = mean * RENORMALIZE_EPSILON if RENORMALIZE else mean
 
     # Write every expert's gradient as if it had no slot, then overwrite the few that have one.
     for first in range(0, EXPERTS, BLOCK):
         expert = first + tl.arange(0, BLOCK)[None, :]
         gradient = tl.zeros((TOKENS, BLOCK), tl.float32)
         if SCORING == "softmax":
-            raw = exp_below(load_logits(rows, expert, expert < EXPERTS), peak, False)
-            gradient = tl.where(slots > 0, raw * (-through_total * factor).to(tl.float32), 0.0)
+            raw = exp_below(load_logits(rows, expert, expert < EXPERTS), row_max, False)
+            gradient = tl.where(slots > 0, raw * (-through_sum * factor).to(tl.float32), 0.0)
         store_float(results + expert, gradient, exists & (expert < EXPERTS))
     tl.debug_barrier()
     for first in range(0, K, SLOTS):
@@ -96,28 +95,32 @@ def _gate_backward(
                 term -= mean
             pull += tl.where(tl.load(ids + other, exists, other=-1) == chosen, term, 0.0)
         if SCORING == "softmax":
-            pull -= through_total
+            pull -= through_sum
         x = load_float(rows + chosen, valid)
-        steepness = slope(x, raw_score(x, peak, SCORING, True), SCORING)
+        steepness = slope(x, raw_score(x, row_max, SCORING, True), SCORING)
         store_float(results + chosen, (pull * factor * steepness).to(tl.float32), valid)
 
 
-@functools.cache
-def _variant(scoring: str, renormalize: bool, k: int, experts: int, vector: int) -> Variant:
+def gate_backward(spec: GateSpec, grad_weights: Slots, logits: Rows) -> GateBackwardLaunch:
+    k, experts = spec.k, logits.shape[-1]
     block, slots = min(power_of_two(experts), _TILE), min(power_of_two(k), _MAX_SLOTS)
-    tokens = min(_TILE // block, _MAX_SLOTS // slots)
-    shape = {"K": k, "SLOTS": slots, "EXPERTS": experts, "BLOCK": block, "TOKENS": tokens}
+    tile_tokens = min(_TILE // block, _MAX_SLOTS // slots)
+    vector = vector_width(logits.itemsize, logits.row_stride, experts)
+    shape = {"K": k, "SLOTS": slots, "EXPERTS": experts, "BLOCK": block, "TOKENS": tile_tokens}
     multiples = dict.fromkeys(("logits", "grad_logits", "stride"), vector)
     warps = 1 if experts <= _TILE and k <= _MAX_SLOTS else 4  # Threads without a slot would repeat the others' work.
-    return Variant(_gate_backward, warps, multiples, SCORING=scoring, RENORMALIZE=renormalize, **shape)
+    run = _gate_backward.variant(warps, multiples, SCORING=spec.scoring, RENORMALIZE=spec.renormalize, **shape).bind(
+        logits.device,
+        "count grad_weights logits ids grad_logits",
+        grad_weights=grad_weights,
+        logits=logits,
+        ids=int32,
+        grad_logits=logits.dtype,
+        stride=logits.row_stride,
+        scale=spec.scale,
+    )
 
+    def launch(tokens: int, grad_weights: Tensor, logits: Tensor, ids: Tensor, grad_logits: Tensor) -> None:
+        run(-(-tokens // tile_tokens), tokens, grad_weights, logits, ids, grad_logits)
 
-def gate_backward(spec: GateSpec, grad_weights: Tensor, logits: Tensor, ids: Tensor, grad_logits: Tensor) -> None:
-    count, experts = logits.shape
-    if count == 0:
-        return
-    logits, stride = dense_rows(logits)
-    vector = vector_width(logits.itemsize, stride | experts)
-    variant = _variant(spec.scoring, spec.renormalize, spec.k, experts, vector)
-    tensors = (logits, grad_weights.contiguous(), dense_index(ids), grad_logits)
-    variant.launch(-(-count // variant.constants["TOKENS"]), tensors, count, stride, spec.scale)
+    return launch

@@ -1,17 +1,17 @@
 """Copying tokens to their rows: each token is read once and written k times."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moeroute.backends.layout import dense, dense_index, dense_rows
-from moeroute.backends.protocol import Window
+from moeroute.backends.protocol import PermuteLaunch
 from moeroute.backends.triton.indexing import locate
-from moeroute.backends.triton.launch import VECTOR_BYTES, Variant, await_inputs, power_of_two, vector_width
+from moeroute.backends.triton.kernel import Kernel
+from moeroute.backends.triton.overlap import await_inputs
 from moeroute.backends.triton.routing.rows import MAX_UNROLLED, WARPS, my_tile, row_tile
+from moeroute.backends.triton.target import VECTOR_BYTES, power_of_two, vector_width
+from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots
 
 _COPIED_AS_THEY_ARE = frozenset({torch.float32, torch.float16, torch.bfloat16})
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
@@ -23,7 +23,7 @@ def _share(end: tl.tensor, token: tl.tensor, K: tl.constexpr) -> tl.tensor:
     return tl.minimum(tl.maximum(end - token * K, 0), K).to(tl.int32)
 
 
-@triton.jit
+@Kernel
 def _permute(
     tokens: tl.tensor,
     index: tl.tensor,
@@ -65,36 +65,42 @@ def _permute(
             tl.store(out + slot * HIDDEN + column, tl.zeros_like(values), vacant & inside)
 
 
-@functools.cache
-def _variant(k: int, hidden: int, itemsize: int, vector: int) -> tuple[Variant, int, int]:
-    tokens, columns = row_tile(hidden, itemsize)
-    multiples = dict.fromkeys(("tokens", "out", "stride"), vector)
-    slots = min(power_of_two(k), MAX_UNROLLED * vector * itemsize // VECTOR_BYTES)  # Narrow stores take registers.
-    variant = Variant(_permute, WARPS, multiples, K=k, SLOTS=slots, TOKENS=tokens, COLUMNS=columns, HIDDEN=hidden)
-    return variant, tokens, -(-hidden // columns)
+def permute(k: int, tokens: Rows, index: Slots, row_to_slot: Flat | None, offsets: Fixed | None) -> PermuteLaunch:
+    word = tokens.dtype if tokens.dtype in _COPIED_AS_THEY_ARE else _WORDS[tokens.itemsize]
+    hidden, stride = (size * tokens.itemsize // word.itemsize for size in (tokens.shape[1], tokens.row_stride))
+    experts = 0 if offsets is None else offsets.shape[0]
+    if offsets is not None and experts == 0:
+        row_to_slot = offsets = None
+    has_slots, k = k > 0, max(k, 1)  # Without slots there may still be rows to zero.
+    (tile_tokens, columns), vector = row_tile(hidden, word.itemsize), vector_width(word.itemsize, stride, hidden)
+    slots = min(power_of_two(k), MAX_UNROLLED * vector * word.itemsize // VECTOR_BYTES)  # Narrow stores take registers.
+    shape = {"K": k, "SLOTS": slots, "TOKENS": tile_tokens, "COLUMNS": columns, "HIDDEN": hidden}
+    run = _permute.variant(WARPS, dict.fromkeys(("tokens", "out", "stride"), vector), **shape).bind(
+        tokens.device,
+        "count start rows tokens index row_to_slot offsets out",
+        tokens=word,
+        index=index,
+        row_to_slot=row_to_slot,
+        offsets=offsets,
+        out=word,
+        stride=stride,
+        experts=experts,
+    )
+    blocks = -(-hidden // columns)
 
+    def launch(
+        count: int,
+        start: int,
+        end: int,
+        tokens: Tensor,
+        index: Tensor,
+        row_to_slot: Tensor | None,
+        offsets: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        if rows := end - start:
+            count = count if has_slots else 0
+            programs = -(-max(count, -(-rows // k)) // tile_tokens) * blocks
+            run(programs, count, start, rows, tokens, index, row_to_slot, offsets, out)
 
-def permute(
-    window: Window, tokens: Tensor, index: Tensor, row_to_slot: Tensor | None, offsets: Tensor | None, out: Tensor
-) -> None:
-    if out.numel() == 0:
-        return
-    count, k = index.shape
-    if k == 0:
-        count, k = 0, 1
-    tokens, stride = dense_rows(tokens)
-    if tokens.dtype not in _COPIED_AS_THEY_ARE:
-        word = _WORDS[tokens.itemsize]
-        tokens, out = tokens.resolve_conj().resolve_neg().view(word), out.view(word)
-        stride = tokens.stride(0)
-    experts = 0
-    if offsets is not None:
-        offsets, experts = offsets.contiguous(), offsets.shape[0]
-        if experts == 0:
-            row_to_slot = offsets = None
-    (rows, hidden), itemsize = out.shape, out.itemsize
-    vector = vector_width(itemsize, stride | hidden)
-    variant, tile_tokens, blocks = _variant(k, hidden, itemsize, vector)
-    tensors = (tokens, dense_index(index), dense(row_to_slot), offsets, out)
-    programs = -(-max(count, -(-rows // k)) // tile_tokens) * blocks
-    variant.launch(programs, tensors, count, stride, window.start, rows, experts)
+    return launch

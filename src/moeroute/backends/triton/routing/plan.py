@@ -1,20 +1,20 @@
 """The plan, as a stable counting sort of slots by expert."""
 
-import functools
+from typing import Any
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, int32
 
-from moeroute.backends.layout import dense_index
-from moeroute.backends.protocol import PlanSpec
+from moeroute.backends.protocol import PlanLaunch, PlanSpec
 from moeroute.backends.triton.floats import log2
 from moeroute.backends.triton.indexing import block_of, locate
-from moeroute.backends.triton.launch import Variant, await_inputs, empty, power_of_two
+from moeroute.backends.triton.kernel import Kernel
+from moeroute.backends.triton.overlap import await_inputs
 from moeroute.backends.triton.routing.ranking import sort_best
-from moeroute.runtime.checks import MAX_INDEX
-from moeroute.runtime.shortcut import step
+from moeroute.backends.triton.target import power_of_two
+from moeroute.runtime.memory import allocator
+from moeroute.runtime.metadata import Slots
 
 MAX_BINS = 1024  # The experts that a program holds counts of at a time.
 _SWEPT_SLOTS = 1024  # Up to here, one launch with a program per expert, each reading every id, is the quickest.
@@ -22,10 +22,9 @@ _TILE = 512
 _COUNTS_PER_SLOT = 32  # Tiles grow with the number of experts, so that the table of counts stays within this.
 _FEW_TILES = 16  # Up to here, every program adds up the table itself, which saves a launch.
 _SCANNED_CELLS = 1024
-_COUNTED_SLOTS = 1024
 
 
-@triton.jit
+@Kernel
 def _sweep(
     ids: tl.tensor,
     slot_to_row: tl.tensor,
@@ -90,7 +89,7 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b)
 
 
-@triton.jit
+@Kernel
 def _sort_tiles(
     ids: tl.tensor,
     table: tl.tensor,
@@ -127,7 +126,7 @@ def _sort_tiles(
     tl.store(table + expert, place + 1, (expert < experts) & ((expert != after) | (position == TILE - 1)))
 
 
-@triton.jit
+@Kernel
 def _scan_tiles(
     table: tl.tensor,
     tiles: tl.int32,
@@ -149,7 +148,7 @@ def _scan_tiles(
         first += TILES
 
 
-@triton.jit
+@Kernel
 def _place(
     ids: tl.tensor,
     table: tl.tensor,
@@ -200,76 +199,74 @@ def _place(
     store_rows(slot_to_row, row_to_slot, slot, slots, start + place, local & (place < capacity))
 
 
-@triton.jit
-def _count(
-    ids: tl.tensor,
-    counts: tl.tensor,
-    slots: tl.int32,
-    experts: tl.int32,
-    SLOTS: tl.constexpr,
-    BINS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    await_inputs(OVERLAP)
-    slot = block_of(tl.program_id(0), SLOTS)
-    expert, valid = locate(ids + slot, slot < slots, 0, experts)
-    if BINS is None:
-        tl.atomic_add(counts + expert, 1, valid, sem="relaxed")
-    else:  # Additions to a few counters would queue up, so add up this program's first.
-        found = tl.histogram(tl.where(valid, expert, 0), BINS, mask=valid)
-        tl.atomic_add(counts + tl.arange(0, BINS), found, found > 0, sem="relaxed")
-
-
 def bins_for(experts: int) -> int:
     return min(max(power_of_two(experts), 32), MAX_BINS)
 
 
-def plan_scalars(spec: PlanSpec) -> tuple[int, int, int, int]:
-    return spec.first_expert, spec.experts, MAX_INDEX if spec.capacity is None else spec.capacity, spec.align
+def plan_arguments(spec: PlanSpec) -> dict[str, Any]:
+    """What every kernel that fills a plan is bound to."""
+    fields = dict.fromkeys(("slot_to_row", "row_to_slot", "counts", "offsets"), int32)
+    return {**fields, "first_expert": spec.first_expert, "experts": spec.experts}
 
 
-_SWEEPING = Variant(_sweep, 8, SLOTS=_SWEPT_SLOTS)
-
-
-@functools.cache
-def _tiled(width: int, few: bool) -> tuple[Variant, Variant, Variant]:
-    """The three kernels for up to `width` experts."""
-    tile, scanned = max(_TILE, width // _COUNTS_PER_SLOT), max(width // 256, 4)
-    bins = bins_for(width)
-    return (
-        Variant(_sort_tiles, min(tile // 128, 8), {"ids": 4}, registers=128, TILE=tile, BINS=bins),
-        Variant(_scan_tiles, 4, TILES=_SCANNED_CELLS // scanned, EXPERTS=scanned),
-        Variant(_place, 8, TILE=tile, BINS=bins, UNSCANNED_TILES=_FEW_TILES if few else 0),
+def make_plan(spec: PlanSpec, ids: Slots) -> PlanLaunch:
+    by_tiles, programs = _plan_by_tiles(spec, ids), spec.experts + 1
+    if spec.experts > MAX_BINS or spec.has_capacity or spec.align != 1:
+        return by_tiles
+    sweep = _sweep.variant(8, SLOTS=_SWEPT_SLOTS).bind(
+        ids.device, "slots ids slot_to_row row_to_slot counts offsets", ids=ids, **plan_arguments(spec)
     )
 
+    def launch(
+        capacity: int, ids: Tensor, slot_to_row: Tensor, row_to_slot: Tensor, counts: Tensor, offsets: Tensor
+    ) -> None:
+        if (slots := ids.numel()) <= _SWEPT_SLOTS:
+            sweep(programs, slots, ids, slot_to_row, row_to_slot, counts, offsets)
+        else:
+            by_tiles(capacity, ids, slot_to_row, row_to_slot, counts, offsets)
 
-@functools.cache
-def _counting(bins: int | None) -> Variant:
-    return Variant(_count, 4, SLOTS=_COUNTED_SLOTS, BINS=bins)
-
-
-def make_plan(
-    spec: PlanSpec, ids: Tensor, slot_to_row: Tensor, row_to_slot: Tensor, counts: Tensor, offsets: Tensor
-) -> None:
-    first_expert, experts, capacity, align = spec
-    ids, slots = dense_index(ids), ids.numel()
-    if slots <= _SWEPT_SLOTS and experts <= MAX_BINS and capacity is None and align == 1:
-        _SWEEPING.launch(experts + 1, (ids, slot_to_row, row_to_slot, counts, offsets), slots, first_expert, experts)
-        return
-    few = slots <= _FEW_TILES * _TILE and experts <= MAX_BINS
-    sort_tiles, scan_tiles, place = _tiled(power_of_two(experts), few)
-    tiles = -(-slots // place.constants["TILE"])
-    table = empty(ids, (tiles + 1, experts), torch.int32)
-    sort_tiles.launch(tiles, (ids, table, slot_to_row, row_to_slot), slots, row_to_slot.shape[0], first_expert, experts)
-    if not few:
-        scan_tiles.launch(-(-experts // scan_tiles.constants["EXPERTS"]), (table,), tiles, experts)
-    place.launch(tiles or 1, (ids, table, slot_to_row, row_to_slot, counts, offsets), slots, tiles, *plan_scalars(spec))
+    return launch
 
 
-def count_slots(ids: Tensor, counts: Tensor, totals: Tensor | None = None) -> None:
-    slots, experts = ids.numel(), counts.shape[0]
-    variant = _counting(bins_for(experts) if experts <= MAX_BINS else None)
-    step(Tensor.zero_, counts)
-    variant.launch(-(-slots // _COUNTED_SLOTS), (dense_index(ids), counts), slots, experts)
-    if totals is not None:
-        step(lambda counts, totals: torch.cumsum(counts, 0, dtype=torch.int32, out=totals), counts, totals)
+def _plan_by_tiles(spec: PlanSpec, ids: Slots) -> PlanLaunch:
+    device, experts, width = ids.device, spec.experts, power_of_two(spec.experts)
+    tile, scanned, bins = max(_TILE, width // _COUNTS_PER_SLOT), max(width // 256, 4), bins_for(experts)
+    sort_tiles = _sort_tiles.variant(min(tile // 128, 8), {"ids": 4}, registers=128, TILE=tile, BINS=bins).bind(
+        device,
+        "slots rows ids table places row_to_slot",
+        ids=ids,
+        table=int32,
+        places=int32,
+        row_to_slot=int32,
+        first_expert=spec.first_expert,
+        experts=experts,
+    )
+    scan_tiles = _scan_tiles.variant(4, TILES=_SCANNED_CELLS // scanned, EXPERTS=scanned).bind(
+        device, "tiles table", table=int32, experts=experts
+    )
+    place_unscanned, place_scanned = (
+        _place.variant(8, TILE=tile, BINS=bins, UNSCANNED_TILES=unscanned).bind(
+            device,
+            "slots tiles capacity ids table slot_to_row row_to_slot counts offsets",
+            ids=ids,
+            table=int32,
+            align=spec.align,
+            **plan_arguments(spec),
+        )
+        for unscanned in (_FEW_TILES, 0)
+    )
+    new_table, scanning_programs = allocator(device, int32, experts), -(-experts // scanned)
+
+    def launch(
+        capacity: int, ids: Tensor, slot_to_row: Tensor, row_to_slot: Tensor, counts: Tensor, offsets: Tensor
+    ) -> None:
+        slots, place = ids.numel(), place_unscanned
+        tiles = -(-slots // tile)
+        table = new_table(tiles + 1)
+        sort_tiles(tiles, slots, row_to_slot.shape[0], ids, table, slot_to_row, row_to_slot)
+        if tiles > _FEW_TILES or experts > MAX_BINS:
+            scan_tiles(scanning_programs, tiles, table)
+            place = place_scanned
+        place(tiles or 1, slots, tiles, capacity, ids, table, slot_to_row, row_to_slot, counts, offsets)
+
+    return launch

@@ -1,10 +1,10 @@
-"""Finding the best columns of each row of a tile, through unsigned keys that sort as the gate ranks."""
+"""Finding the best columns of each row of a tile, through unsigned sort keys that order as the gate ranks."""
 
 import triton
 import triton.language as tl
 
 from moeroute.backends.triton.floats import in_pairs, log2
-from moeroute.backends.triton.launch import INTERPRETED
+from moeroute.backends.triton.target import INTERPRETED
 
 EXCLUDED = tl.constexpr(0)  # Below the key of every float, even without its low 22 bits.
 _SIGN = tl.constexpr(-(2**31))
@@ -12,7 +12,7 @@ _LONGEST_UNROLLED = tl.constexpr(16)
 
 
 @triton.jit
-def to_keys(values: tl.tensor) -> tl.tensor:
+def to_sort_keys(values: tl.tensor) -> tl.tensor:
     # Adding 0 turns -0.0 into 0.0 and, on a GPU, every NaN into the one with all bits but the sign set.
     bits = (values + 0.0).to(tl.int32, bitcast=True)
     if INTERPRETED:
@@ -21,7 +21,7 @@ def to_keys(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def from_keys(keys: tl.tensor) -> tl.tensor:
+def from_sort_keys(keys: tl.tensor) -> tl.tensor:
     bits = keys.to(tl.int32, bitcast=True)
     return (bits ^ ((~bits >> 31) | _SIGN)).to(tl.float32, bitcast=True)
 
@@ -68,7 +68,7 @@ def _settle_ties(keys: tl.tensor, taken: tl.tensor, following: tl.tensor, K: tl.
     tied = ((taken ^ following) < WIDTH) & (tl.arange(0, SLOTS)[None, :] < K)
     if _any(tied):
         # Floats that were widened from 16 bits tie often, but have nothing more to tell.
-        low_bits = tl.where(keys == EXCLUDED, 0, from_keys(keys).to(tl.int32, bitcast=True) & LOW)
+        low_bits = tl.where(keys == EXCLUDED, 0, from_sort_keys(keys).to(tl.int32, bitcast=True) & LOW)
         tied &= tl.max(low_bits, 1, keep_dims=True) != 0
         while _any(tied):
             ceiling = tl.max(tl.where(tied, taken | LOW, 0), 1, keep_dims=True)
@@ -96,7 +96,7 @@ def _rate_groups(keys: tl.tensor, GROUPS: tl.constexpr, TOP: tl.constexpr) -> tl
     for _ in tl.static_range(log2(keys.shape[1] // GROUPS)):
         second = tl.maximum(tl.min(in_pairs(best), 2), tl.max(in_pairs(second), 2))
         best = tl.max(in_pairs(best), 2)
-    return best if TOP == 1 else to_keys(from_keys(best) + from_keys(second))
+    return best if TOP == 1 else to_sort_keys(from_sort_keys(best) + from_sort_keys(second))
 
 
 @triton.jit

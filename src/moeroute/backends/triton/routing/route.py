@@ -1,20 +1,20 @@
 """Gate and plan, in one launch of one program when there are few tokens."""
 
-import functools
-
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, int32
 
-from moeroute.backends.protocol import GateSpec, RouteSpec
+from moeroute.backends import unfused
+from moeroute.backends.protocol import GateInputs, GateSpec, PlanSpec, RouteLaunch
 from moeroute.backends.triton.indexing import locate
-from moeroute.backends.triton.launch import WARP, Variant, await_inputs
+from moeroute.backends.triton.kernel import Kernel
+from moeroute.backends.triton.overlap import await_inputs
 from moeroute.backends.triton.routing.gate import (
     gate,
-    gate_inputs,
     gate_multiples,
     gate_tile,
     gate_tokens,
+    logits_per_load,
     padded_width,
 )
 from moeroute.backends.triton.routing.plan import (
@@ -23,9 +23,11 @@ from moeroute.backends.triton.routing.plan import (
     clear_rows,
     lay_out,
     make_plan,
-    plan_scalars,
+    plan_arguments,
     store_rows,
 )
+from moeroute.backends.triton.target import WARP
+from moeroute.runtime.metadata import contiguous
 
 FEW_TOKENS = 8  # A warp each.
 _MAX_ROWS = 2**13  # More, from a huge `align`, would take one program too long to clear.
@@ -43,7 +45,7 @@ def _count_earlier_repeats(ids: tl.tensor, slot: tl.tensor, slots: tl.tensor) ->
     return repeats
 
 
-@triton.jit
+@Kernel
 def _route(
     logits: tl.tensor,
     bias: tl.tensor,
@@ -81,32 +83,44 @@ def _route(
     store_rows(slot_to_row, row_to_slot, slot, slots, tl.gather(starts, expert, 0) + place, local & (place < capacity))
 
 
-@functools.lru_cache(maxsize=1024)
-def _variant(spec: GateSpec, experts: int, vector: int) -> Variant | None:
-    width = padded_width(spec, experts)
+def route(gating: GateSpec, planning: PlanSpec, inputs: GateInputs) -> RouteLaunch:
+    logits = inputs.logits
+    device, experts = logits.device, logits.shape[1]
+    in_two_steps = unfused.route(gate(gating, inputs), make_plan(planning, contiguous(device, int32, gating.k)))
+    width = padded_width(gating, experts)
     if width is None or width > MAX_BINS:
-        return None
-    warps = max(FEW_TOKENS * min(width, WARP) // WARP, 1)
-    tile = gate_tile(spec, experts, vector, warps, max(width // WARP, 1))
-    return Variant(_route, warps, gate_multiples(vector), G=tile, BINS=bins_for(experts))
+        return in_two_steps
+    warps, vector = max(FEW_TOKENS * min(width, WARP) // WARP, 1), logits_per_load(gating, logits)
+    tile = gate_tile(gating, experts, vector, warps, max(width // WARP, 1))
+    run = _route.variant(warps, gate_multiples(vector), G=tile, BINS=bins_for(experts)).bind(
+        device,
+        "count rows capacity logits bias mask replay weights ids slot_to_row row_to_slot counts offsets",
+        logits=logits,
+        bias=inputs.bias,
+        mask=inputs.mask,
+        replay=inputs.replay,
+        weights=gating.dtype,
+        ids=int32,
+        stride=logits.row_stride,
+        scale=gating.scale,
+        align=planning.align,
+        **plan_arguments(planning),
+    )
 
+    def launch(
+        tokens: int,
+        capacity: int,
+        logits: Tensor,
+        bias: Tensor | None,
+        mask: Tensor | None,
+        replay: Tensor | None,
+        weights: Tensor,
+        ids: Tensor,
+        plan: tuple[Tensor, Tensor, Tensor, Tensor],
+    ) -> None:
+        if 0 < tokens <= FEW_TOKENS and (rows := plan[1].numel()) <= _MAX_ROWS:
+            run(1, tokens, rows, capacity, logits, bias, mask, replay, weights, ids, *plan)
+        else:
+            in_two_steps(tokens, capacity, logits, bias, mask, replay, weights, ids, plan)
 
-def route(
-    spec: RouteSpec,
-    logits: Tensor,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    replay: Tensor | None,
-    weights: Tensor,
-    ids: Tensor,
-    *plan: Tensor,
-) -> None:
-    count, experts = logits.shape
-    if 0 < count <= FEW_TOKENS and (rows := plan[1].shape[0]) <= _MAX_ROWS:
-        inputs, stride, vector = gate_inputs(spec.gate, logits, bias, mask, replay)
-        if variant := _variant(spec.gate, experts, vector):
-            tensors = (*inputs, weights, ids, *plan)
-            variant.launch(1, tensors, count, stride, spec.gate.scale, rows, *plan_scalars(spec.plan))
-            return
-    gate(spec.gate, logits, bias, mask, replay, weights, ids)
-    make_plan(spec.plan, ids, *plan)
+    return launch

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from moeroute.backends.triton.indexing import block_of
-from moeroute.backends.triton.launch import VECTOR_BYTES, WARP, power_of_two
+from moeroute.backends.triton.target import VECTOR_BYTES, WARP, power_of_two
 
 WARPS = 4
 MAX_UNROLLED = 16  # Slots whose loads are in flight together.

@@ -16,18 +16,18 @@ _LN_2 = tl.constexpr(math.log(2))
 
 
 @triton.jit
-def exp_below(x: tl.tensor, peak: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
-    """exp(x - peak). Rounding the exponent costs up to |x - peak| ulp, which PRECISE wins back.
+def exp_below(x: tl.tensor, row_max: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    """exp(x - row_max). Rounding the exponent costs up to |x - row_max| ulp, which PRECISE wins back.
 
     A sum of exponentials has no need of that: the terms that suffer are the small ones.
     """
     if PRECISE:
-        exponent = (x.to(tl.float64) - tl.cast(peak, tl.float64)) * tl.full((), _LOG2_E, tl.float64)
+        exponent = (x.to(tl.float64) - tl.cast(row_max, tl.float64)) * tl.full((), _LOG2_E, tl.float64)
         rounded = exponent.to(tl.float32)
         power = tl.exp2(rounded)
         result = tl.where(power == 0, 0.0, tl.fma(power * _LN_2, (exponent - rounded).to(tl.float32), power))
     else:
-        result = tl.exp2((x - peak) * _LOG2_E)
+        result = tl.exp2((x - row_max) * _LOG2_E)
     return result
 
 
@@ -52,10 +52,10 @@ def sqrt_softplus(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def raw_score(x: tl.tensor, peak: tl.tensor, SCORING: tl.constexpr, PRECISE: tl.constexpr) -> tl.tensor:
-    """The score times its row's total. Only softmax has a peak, and a total other than 1."""
+def raw_score(x: tl.tensor, row_max: tl.tensor, SCORING: tl.constexpr, PRECISE: tl.constexpr) -> tl.tensor:
+    """The score times its row's sum. Only softmax has a max, and a sum other than 1."""
     if SCORING == "softmax":
-        result = exp_below(x, peak, PRECISE)
+        result = exp_below(x, row_max, PRECISE)
     elif SCORING == "sigmoid":
         result = sigmoid(x, PRECISE)
     else:
@@ -81,26 +81,26 @@ def load_logits(rows: tl.tensor, expert: tl.tensor, real: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def scan_peak(rows: tl.tensor, EXPERTS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def scan_max(rows: tl.tensor, EXPERTS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """The largest logit in each of a column of rows of any length."""
-    peak = tl.full(rows.shape, LOWEST, tl.float32)
+    row_max = tl.full(rows.shape, LOWEST, tl.float32)
     for first in range(0, EXPERTS, BLOCK):
         expert = first + tl.arange(0, BLOCK)[None, :]
-        peak = tl.maximum(peak, tl.max(load_logits(rows, expert, expert < EXPERTS), 1, keep_dims=True))
-    return peak
+        row_max = tl.maximum(row_max, tl.max(load_logits(rows, expert, expert < EXPERTS), 1, keep_dims=True))
+    return row_max
 
 
 @triton.jit
-def scan_normalizer(
+def scan_max_and_sum(
     rows: tl.tensor, SCORING: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The peak and the total of each of a column of rows of any length."""
-    peak, total = 0.0, 1.0
+    """The max and the sum of each of a column of rows of any length."""
+    row_max, row_sum = 0.0, 1.0
     if SCORING == "softmax":
-        peak = scan_peak(rows, EXPERTS, BLOCK)
-        wide_total = tl.zeros(rows.shape, tl.float64)
+        row_max = scan_max(rows, EXPERTS, BLOCK)
+        wide_sum = tl.zeros(rows.shape, tl.float64)
         for first in range(0, EXPERTS, BLOCK):
             expert = first + tl.arange(0, BLOCK)[None, :]
-            wide_total += sum_pairwise(exp_below(load_logits(rows, expert, expert < EXPERTS), peak, False))
-        total = wide_total.to(tl.float32)
-    return peak, total
+            wide_sum += sum_pairwise(exp_below(load_logits(rows, expert, expert < EXPERTS), row_max, False))
+        row_sum = wide_sum.to(tl.float32)
+    return row_max, row_sum

@@ -1,17 +1,17 @@
 """The weighted sum of each token's rows."""
 
-import functools
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moeroute.backends.layout import dense, dense_index, dense_rows
-from moeroute.backends.protocol import Addends, Window
+from moeroute.backends.protocol import Addends, UnpermuteLaunch
 from moeroute.backends.triton.floats import load_float, store_float
 from moeroute.backends.triton.indexing import locate
-from moeroute.backends.triton.launch import Variant, await_inputs, vector_width
+from moeroute.backends.triton.kernel import Kernel
+from moeroute.backends.triton.overlap import await_inputs
 from moeroute.backends.triton.routing.rows import MAX_UNROLLED, WARPS, my_tile, row_tile
+from moeroute.backends.triton.target import vector_width
+from moeroute.runtime.metadata import Rows, Slots
 
 # Left to itself, the assembler saves registers by loading rows one after another. Given a budget, it spends it.
 _REGISTERS = 128
@@ -44,7 +44,7 @@ def _add_rows(
     return total
 
 
-@triton.jit
+@Kernel
 def _unpermute(
     rows: tl.tensor,
     index: tl.tensor,
@@ -81,46 +81,42 @@ def _unpermute(
     store_float(out + cell, total, exists & inside)
 
 
-@functools.cache
-def _variant(k: int, hidden: int, itemsize: int, vector: int) -> tuple[Variant, int, int]:
-    tokens, columns = row_tile(hidden, itemsize)
+def unpermute(k: int, rows: Rows, index: Slots, weights: Slots | None, addends: Addends) -> UnpermuteLaunch:
+    hidden = rows.shape[1]
+    tile_tokens, columns = row_tile(hidden, rows.itemsize)
+    vector = vector_width(rows.itemsize, rows.row_stride, hidden)
     multiples = dict.fromkeys(("rows", "out", "skip1", "skip2", "bias", "stride"), vector)
     most = MAX_UNROLLED if vector > 1 else MAX_UNROLLED // 2  # Single 16-bit values take a register each.
     unrolled = max(k, 1) if k <= most else most // 2
-    variant = Variant(
-        _unpermute,
-        WARPS,
-        multiples,
-        _REGISTERS,
-        K=k,
-        UNROLLED=unrolled,
-        TOKENS=tokens,
-        COLUMNS=columns,
-        HIDDEN=hidden,
+    shape = {"K": k, "UNROLLED": unrolled, "TOKENS": tile_tokens, "COLUMNS": columns, "HIDDEN": hidden}
+    blocks = -(-hidden // columns)
+    run = _unpermute.variant(WARPS, multiples, _REGISTERS, **shape).bind(
+        rows.device,
+        "count start length rows index weights out skip1 skip2 bias ids",
+        compile_now=blocks > 0,
+        rows=rows,
+        index=index,
+        weights=weights,
+        out=rows.dtype,
+        **addends._asdict(),
+        stride=rows.row_stride,
+        experts=0 if addends.bias is None else addends.bias.shape[0],
     )
-    return variant, tokens, -(-hidden // columns)
 
+    def launch(
+        tokens: int,
+        start: int,
+        end: int,
+        rows: Tensor,
+        index: Tensor,
+        weights: Tensor | None,
+        out: Tensor,
+        skip1: Tensor | None = None,
+        skip2: Tensor | None = None,
+        bias: Tensor | None = None,
+        ids: Tensor | None = None,
+    ) -> None:
+        programs = -(-tokens // tile_tokens) * blocks
+        run(programs, tokens, start, end - start, rows, index, weights, out, skip1, skip2, bias, ids)
 
-def unpermute(
-    window: Window,
-    rows: Tensor,
-    index: Tensor,
-    weights: Tensor | None,
-    out: Tensor,
-    addends: Addends | None = None,
-    launch: bool = True,
-) -> None:
-    count, hidden = out.shape
-    if count == 0 or hidden == 0:
-        return
-    rows, stride = dense_rows(rows)
-    further: tuple[Tensor | None, ...] = (None, None, None, None)
-    experts = 0
-    if addends is not None:
-        further = (*map(dense, addends[:3]), None if addends.ids is None else dense_index(addends.ids))
-        experts = 0 if addends.bias is None else addends.bias.shape[0]
-    vector = vector_width(out.itemsize, stride | hidden)
-    variant, tile_tokens, blocks = _variant(index.shape[1], hidden, out.itemsize, vector)
-    tensors = (rows, dense_index(index), dense(weights), out, *further)
-    programs = -(-count // tile_tokens) * blocks if launch else 0
-    variant.launch(programs, tensors, count, stride, window.start, window.end - window.start, experts)
+    return launch

@@ -1,0 +1,20 @@
+"""What the kernels are built for, and the sizes that follow from it."""
+
+import math
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+VECTOR_BYTES = 16  # The widest load or store of one thread.
+WARP = 32
+
+
+def power_of_two(count: int) -> int:
+    """The smallest power of two that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def vector_width(itemsize: int, *lengths: int) -> int:
+    """How many elements one access can move, given all row strides and row lengths."""
+    return math.gcd(VECTOR_BYTES // itemsize, *lengths)
