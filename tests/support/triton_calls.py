@@ -1,9 +1,13 @@
 """Public calls that between them reach every Triton kernel and each of its options, with hostile indices.
 
-Each entry takes an `Inputs` and returns the call. As a script, this makes them all on the GPU, for compute-sanitizer.
+Each entry takes an `Inputs` and returns the call. Run as a module, this makes them all on the GPU.
 """
 
+import os
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import bfloat16, float16, float32, int32, int64
@@ -13,6 +17,20 @@ from moeroute import Groups, ascend
 from support import LAYOUTS, Inputs
 
 DEEPSEEK = {"scoring": "sigmoid", "renormalize": True, "scale": 2.5, "groups": Groups(8, 4, 2)}
+
+
+def run_compiled(*arguments, under=()):
+    """What Python prints in a process where Triton compiles instead of interpreting. `under` is a tool to run it."""
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": paths}
+    done = subprocess.run([*under, sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def by_reference(function, *arguments, **options):
+    with moeroute.use_backend("reference"):
+        return function(*arguments, **options)
 
 
 def hostile(inputs, end, *shape, dtype=int32):

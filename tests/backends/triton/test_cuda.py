@@ -1,9 +1,7 @@
 """What only a GPU can show: host syncs, graphs, streams, compilation, alignment, and the sanitizers' verdicts."""
 
 import shutil
-import subprocess
-import sys
-from pathlib import Path
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -12,11 +10,12 @@ import torch
 import moeroute
 from moeroute import Groups, gate, make_plan, permute, route, unpermute
 from support import LAYOUTS, Inputs, assert_same_bits
-from support.triton_calls import CALLS
+from support.triton_calls import CALLS, applying_experts, run_compiled
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-each_call = pytest.mark.parametrize("prepare", CALLS.values(), ids=CALLS)
-REPEATS = 10  # Enough for a call to be served by a shortcut.
+ALL_CALLS = CALLS | {"experts with many rows": partial(applying_experts, 700, 256, 136, torch.bfloat16)}
+each_call = pytest.mark.parametrize("prepare", ALL_CALLS.values(), ids=ALL_CALLS)
+REPEATS = 3  # The first call prepares, and the others only launch.
 
 
 @pytest.fixture
@@ -45,6 +44,15 @@ def test_every_call_can_be_captured(inputs, prepare):
         results = call()
     graph.replay()
     assert_same_bits(results, expected)
+
+
+@each_call
+def test_launch_hooks_see_our_kernels_and_change_no_bits(inputs, prepare):
+    knobs, call, seen = pytest.importorskip("triton").knobs.runtime, prepare(inputs), []
+    expected = call()
+    with mock.patch.object(knobs, "launch_enter_hook", seen.append):
+        assert_same_bits(call(), expected)
+    assert seen
 
 
 def test_a_replay_counts_the_new_routing(inputs):
@@ -143,8 +151,5 @@ def test_a_new_number_of_tokens_compiles_nothing(inputs):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_the_sanitizer_finds_nothing(tool, monkeypatch):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # Or a stray access would land in the allocator's pool.
-    script = Path(__file__).with_name("triton_calls.py")
-    options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name-exclude", "kns=at6native"]
-    done = subprocess.run(["compute-sanitizer", *options, sys.executable, script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
-    assert f"made {len(CALLS)} calls" in done.stdout
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name-exclude", "kns=at6native"]
+    assert f"made {len(CALLS)} calls" in run_compiled("-m", "support.triton_calls", under=sanitizer)

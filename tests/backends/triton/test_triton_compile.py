@@ -3,14 +3,10 @@
 Triton cannot compile in a process where it interprets, so this file also runs as a script that does the compiling.
 """
 
-import importlib
 import json
-import os
-import pkgutil
 import re
 import subprocess
 import sys
-import tempfile
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -21,7 +17,7 @@ import torch
 import moeroute
 from moeroute.bench import MODELS
 from support import Inputs
-from support.triton_calls import CALLS, DEEPSEEK, gating, moving_rows
+from support.triton_calls import CALLS, DEEPSEEK, gating, moving_rows, run_compiled
 
 triton = pytest.importorskip("triton")
 
@@ -38,62 +34,39 @@ def calls_of_models():
             yield partial(gating, 1, model.experts, model.k, dtype, backward=True, **router)
 
 
-def describe(variant, binary):
-    with tempfile.NamedTemporaryFile() as file:
-        Path(file.name).write_bytes(binary.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+def describe(binary):
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.path("cubin")], text=True)
+    constants = binary.constants()
     return {
-        "kernel": binary.name,
-        "constants": str(variant.constants),
+        "kernel": binary.metadata.name,
+        "constants": str(constants),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "accesses": sorted(set(re.findall(r"\b(?:ld|st)\.global\S*", binary.asm["ptx"]))),
+        "accesses": sorted(set(re.findall(r"\b(?:ld|st)\.global\S*", binary.path("ptx").read_text()))),
+        "whole_vectors": (0,) in binary.source.attrs and constants.get("HIDDEN", 1) % 16 == 0,
     }
 
 
 def compile_calls(calls, arch):
-    """Make the calls on CPU tensors with every launch replaced by a compilation."""
-    from moeroute.backends.triton.launch import Variant
+    from fake_gpu import fake_gpu
 
-    built, target = {}, triton.backends.compiler.GPUTarget("cuda", arch, 32)
-
-    def build(variant, programs, tensors, *scalars):
-        present = [(name, x) for name, x in zip(variant.kernel.arg_names, tensors, strict=False) if x is not None]
-        aligned = all(x.data_ptr() % (variant.multiples.get(name, 1) * x.itemsize) == 0 for name, x in present)
-        binary = variant.compile([None if x is None else x.dtype for x in tensors], aligned, target)
-        whole = aligned and variant.constants.get("HIDDEN", 1) % 16 == 0
-        if binary.hash not in built:
-            built[binary.hash] = describe(variant, binary) | {"whole_vectors": whole}
-
-    def zeros(like, shape, dtype):
-        return like.new_zeros(shape, dtype=dtype)
-
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):  # The permission to take CPU tensors is remembered.
-        moeroute.backends.for_device("triton", torch.device("cpu"))
     with (
-        mock.patch.object(Variant, "launch", build),
-        mock.patch("moeroute.backends.triton.routing.gate_wide.empty", zeros),  # PyTorch indexes by one of these.
+        fake_gpu(arch) as gpu,
         mock.patch.object(moeroute.Plan, "trim", lambda plan: plan),  # No kernel has filled it.
         mock.patch("moeroute.backends.triton.gemm.grouped_mm._is_hopper", lambda device: arch == 90),
         mock.patch("torch.nn.functional.grouped_mm", lambda x, w, offs: x.new_zeros(len(x), w.shape[2])),
-        moeroute.use_backend("triton"),
     ):
         for prepare in calls:
             prepare(Inputs(torch.device("cpu")))()
-    return list(built.values())
+    return list(gpu.loaded.values())
 
 
 def binaries(which, arch):
-    environment = {**os.environ, "TRITON_INTERPRET": "0"}
-    done = subprocess.run([sys.executable, __file__, which, str(arch)], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return json.loads(done.stdout)
+    return json.loads(run_compiled(__file__, which, str(arch)))
 
 
 def every_kernel():
-    package = importlib.import_module("moeroute.backends.triton")
-    names = {module.name for module in pkgutil.iter_modules(package.__path__)}
-    sources = "".join(Path(package.__path__[0], f"{name}.py").read_text() for name in names)
-    return set(re.findall(r"def (\w+)\([^)]*OVERLAP[^)]*\)", sources)) - {"await_inputs"}
+    sources = "".join(map(Path.read_text, Path(moeroute.__file__).parent.glob("backends/triton/*/*.py")))
+    return set(re.findall(r"@Kernel\ndef (\w+)", sources))
 
 
 def assert_efficient(built):
@@ -118,6 +91,5 @@ def test_every_model_type_and_size_class(arch):
 
 
 if __name__ == "__main__":
-    print(
-        json.dumps(compile_calls(CALLS.values() if sys.argv[1] == "options" else calls_of_models(), int(sys.argv[2])))
-    )
+    calls = CALLS.values() if sys.argv[1] == "options" else calls_of_models()
+    print(json.dumps([*map(describe, compile_calls(calls, int(sys.argv[2])))]))

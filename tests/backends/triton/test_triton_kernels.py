@@ -7,14 +7,10 @@ import moeroute
 from moeroute import Groups, gate, make_plan, route
 from moeroute.verify.accuracy import judge_gate
 from support import assert_same_bits
+from support.triton_calls import by_reference
 
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.parametrize("backend", ["triton"], indirect=True), pytest.mark.usefixtures("guarded")]
-
-
-def by_reference(function, *arguments, **options):
-    with moeroute.use_backend("reference"):
-        return function(*arguments, **options)
 
 
 @pytest.mark.parametrize(("experts", "k"), [(8, 8), (60, 4), (256, 10), (512, 20), (8192, 3)])
