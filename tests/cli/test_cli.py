@@ -7,9 +7,9 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from moeroute import backends
+from moeroute.backends.selection import load
 from moeroute.cli import app
-from moeroute.runtime import shortcut
+from moeroute.runtime import cache
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -30,8 +30,10 @@ def assert_succeeds_within_80_columns(result):
 
 @pytest.fixture
 def broken_unpermute(monkeypatch):
-    shortcut.forget()
-    monkeypatch.setattr(backends.load("cpu"), "unpermute", lambda window, rows, index, weights, out: out.fill_(1))
+    cache.forget()
+    monkeypatch.setattr(load("cpu"), "unpermute", lambda *metas: lambda *arguments: arguments[-1].fill_(1))
+    yield
+    cache.forget()
 
 
 def test_the_module_runs_as_the_command():

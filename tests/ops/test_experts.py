@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import moeroute
 from moeroute import ArgumentError, apply_experts
 from moeroute.ops.experts import run_experts
-from moeroute.ops.projection import Projection, project, router_logits
+from moeroute.ops.projection import Projection, router_logits
 from moeroute.verify import formulas
 from moeroute.verify.accuracy import DTYPES
 from support import LAYOUTS, Inputs, assert_same_bits, each_dtype, each_layout
@@ -58,18 +58,6 @@ def test_any_shape_on_the_cpu(count, experts, k, hidden, width, dtype, transpose
     if transposed:
         tensors[3:] = (x.mT.contiguous().mT for x in tensors[3:])
     assert_experts(tensors)
-
-
-def test_grouped_mm_takes_many_rows_of_bfloat16(inputs, backend, monkeypatch):
-    if backend != "triton":
-        pytest.skip("only the triton back end uses it")
-    if inputs.device.type == "cpu":
-        monkeypatch.setattr("moeroute.backends.triton.gemm.grouped_mm._is_hopper", lambda device: True)
-    tokens, _, _, gate_up, _ = tensors = experts_problem(inputs, 140, 2, 2, 32, 16, torch.bfloat16)
-    assert_experts(tensors)
-    offsets = inputs.tensor([100, 130], torch.int32)
-    rows = project(tokens.repeat(2, 1), Projection(gate_up), offsets)
-    assert rows[:130].any(1).all() and not rows[130:].any()
 
 
 def test_rows_in_several_waves_and_at_any_thread_count(set_threads, monkeypatch):

@@ -6,7 +6,8 @@ from math import inf, nan
 import pytest
 import torch
 
-from moeroute import Groups, backends
+from moeroute import Groups
+from moeroute.runtime.memory import allocator
 from moeroute.verify.accuracy import judge, judge_gate, judge_unpermute
 from moeroute.verify.formulas import gate
 from support import guard_outputs
@@ -61,7 +62,7 @@ def test_only_near_ties_of_ratings_may_swap(bias, groups, ids, passed):
 
 
 def test_guard_bytes_catch_a_stray_write():
-    with pytest.raises(AssertionError, match="wrote outside"), guard_outputs("reference"):
-        out = backends.load("reference").empty(torch.ones(1), (3,), torch.float32)
+    with pytest.raises(AssertionError, match="wrote outside"), guard_outputs():
+        out = allocator(torch.device("cpu"), torch.float32)(3)
         assert out.isnan().all()
         ctypes.memset(out.data_ptr() + out.nbytes, 0, 1)

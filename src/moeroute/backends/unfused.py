@@ -79,7 +79,8 @@ def gated_experts(
         count, used = tokens.shape[0], int(offsets[-1:].sum()) if offsets.is_cpu else row_to_slot.shape[0]
         rows, out = new_rows(used), new_rows(count)
         scatter(count, 0, used, tokens, slot_to_row, None, None, rows)
-        rows = gated_activation(activation, first(rows, gate_up, None, offsets))
+        rows = first(rows, gate_up, None, offsets)
+        rows = gated_activation(activation, rows)
         combine(count, 0, used, second(rows, down, None, offsets), slot_to_row, weights, out)
         return out
 

@@ -168,7 +168,7 @@ class MoE(nn.Module):
             return output, Routing(*[part.view(*leading, part.shape[1]) for part in (logits, weights, chosen)])
         return output
 
-    def _check_input(self, x: Tensor, weight: Tensor) -> torch.Size:
+    def _check_input(self, x: Tensor, weight: Tensor) -> tuple[int, ...]:
         shape = check_tensor("x", x, FLOATING, weight)
         if not shape or shape[-1] != self.hidden_size:
             raise invalid("x", f"of shape [..., {self.hidden_size}]", list(shape))

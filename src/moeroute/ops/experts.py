@@ -75,7 +75,11 @@ def run_experts(
 
     A named activation is gated, with the gate half first. A callable maps the rows of `up` to those that `down` takes.
     """
-    options = (activation if isinstance(activation, str) else None, None if after is None else "after", autocast_dtype(tokens))
+    options = (
+        activation if isinstance(activation, str) else None,
+        None if after is None else "after",
+        autocast_dtype(tokens),
+    )
     return _prepare_experts(
         options, tokens, expert_ids, weights, up.weight, up.bias, down.weight, down.bias, activation, after
     )

@@ -75,7 +75,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, size: int, companion: Any 
 
 def _take(capacity: int) -> _Mapping | None:
     for key, mapping in reversed(_idle.copy().items()):  # The latest is the likeliest to be in the caches.
-        if mapping.capacity == capacity and _idle.pop(key, None):
+        if mapping.capacity == capacity and _idle.pop(key, None) is not None:
             return mapping
     try:
         return _Mapping(capacity)
@@ -96,7 +96,7 @@ def _give_back(lease: weakref.ref[memoryview]) -> None:
     _idle[id(mapping)] = mapping
     excess = mapping.touched + sum(other.touched for other in others.values()) - MOST_IDLE_BYTES
     for key, other in others.items():
-        if excess > 0 and _idle.pop(key, None):
+        if excess > 0 and _idle.pop(key, None) is not None:
             excess -= other.touched
 
 

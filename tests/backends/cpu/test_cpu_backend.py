@@ -1,5 +1,6 @@
 """What is particular to the CPU kernels: other processors, the cache, threads and forks, and memory."""
 
+import itertools
 import os
 import platform
 import subprocess
@@ -14,10 +15,11 @@ from torch.profiler import ProfilerActivity, profile
 
 import moeroute
 from moeroute import Groups
-from moeroute.backends.cpu.jit import cache
+from moeroute.backends.cpu.jit.cache import _loaded
 from moeroute.backends.cpu.launch import Kernel
-from moeroute.verify import accuracy
-from support import Inputs, allocating_with, assert_same_bits, each_dtype
+from moeroute.runtime import cache
+from moeroute.verify import accuracy, formulas
+from support import Inputs, allocating_with, assert_same_bits, each_dtype, guard_outputs
 from support.experts import experts_problem
 
 AVX2 = "+64bit,+avx,+avx2,+bmi,+bmi2,+cmov,+f16c,+fma,+lzcnt,+popcnt,+sse,+sse2,+sse3,+sse4.1,+sse4.2,+ssse3"
@@ -159,10 +161,10 @@ def test_a_new_batch_size_compiles_nothing():
         moeroute.unpermute(moeroute.permute(tokens, plan), plan, weights).sum().backward()
 
     step(1)
-    loaded = set(cache._loaded)
+    loaded = set(_loaded)
     for count in (*range(301), 20_000):
         step(count)
-    assert set(cache._loaded) == loaded
+    assert set(_loaded) == loaded
 
 
 @pytest.mark.parametrize(
@@ -182,7 +184,50 @@ def test_both_gate_kernels_give_the_same_bits(dtype, options):
     assert_same_bits(moeroute.gate(logits, 7, **options), [torch.cat(parts) for parts in alone])
 
 
-@pytest.mark.parametrize("k", [1, 17, 33, 1024])
+@pytest.mark.parametrize(("experts", "k"), [(8, 8), (60, 1), (60, 4), (256, 8), (500, 10), (512, 16), (3000, 8)])
+@pytest.mark.parametrize("centre", [1.0, -1.0, 0.0])
+@pytest.mark.parametrize("spread", [3, 3000, 300_000])
+def test_float32_logits_that_differ_only_in_their_lowest_bits(experts, k, centre, spread):
+    steps = Inputs("cpu").integers(0, spread, 500, experts)
+    logits = (torch.tensor(centre).view(torch.int32) + steps).view(torch.float32)
+    assert_same_bits(moeroute.gate(logits, k).expert_ids, formulas.ranked(logits)[:, :k].int())
+
+
+@each_dtype
+@pytest.mark.parametrize("experts", [1025, 1087, 4096])
+def test_a_few_choices_from_long_rows(dtype, experts):
+    inputs = Inputs("cpu")
+    logits = inputs.sprinkle(inputs.normal(60, experts, dtype=dtype), [torch.nan, torch.inf, -torch.inf], 3e-4)
+    logits[:20, -40:] += 3  # In the last block, which overlaps the one before.
+    logits[20:30, ::16] += 3  # All in one bucket.
+    logits[30:40] = logits[30:40].round()
+    for k in 1, 7, 16:
+        assert accuracy.judge_gate(moeroute.gate(logits, k), logits, k).passed
+
+
+@pytest.mark.parametrize("experts", [100, 512, 65_536])
+def test_a_softmax_keeps_the_terms_that_are_each_lost_beside_the_largest(experts):
+    logits = torch.linspace(-18, -15, 40)[:, None].repeat(1, experts)
+    logits[:, 0] = 0
+    assert accuracy.judge_gate(moeroute.gate(logits, 2), logits, 2).passed
+
+
+@each_dtype
+def test_short_rows_of_every_length(dtype, monkeypatch, one_thread):
+    inputs, lengths = Inputs("cpu"), [1, 2, 3, 7, 16, 31, 33, 64, 65, 97, 200, 256, 257]
+    plan, weights = moeroute.make_plan(inputs.integers(-1, 8, 150, 3), 8, align=2), inputs.normal(150, 3)
+    for scattered_bytes, hidden in itertools.product([0, 2**30], lengths):
+        monkeypatch.setattr("moeroute.backends.cpu.routing.permute._SCATTERED_BYTES", scattered_bytes)
+        with guard_outputs():
+            tokens = inputs.normal(150, hidden, dtype=dtype)
+            rows = moeroute.permute(tokens, plan)
+            assert_same_bits(rows, formulas.permute(tokens, plan.row_to_slot, 3))
+            assert accuracy.judge_unpermute(
+                moeroute.unpermute(rows, plan, weights), rows, plan.slot_to_row, weights
+            ).passed
+
+
+@pytest.mark.parametrize("k", [1, 16, 17, 33, 1024])
 def test_selection_from_rows_in_any_order(k):
     rising = torch.linspace(-4, 4, 9001)
     logits = torch.stack([rising, -rising, rising.round(), 0 * rising, (torch.arange(9001) % 32).float()])
@@ -190,7 +235,7 @@ def test_selection_from_rows_in_any_order(k):
 
 
 @each_dtype
-@pytest.mark.parametrize("hidden", [256, 333, 4095, 4096])
+@pytest.mark.parametrize("hidden", [448, 555, 4095, 4096])
 def test_stores_past_the_caches(monkeypatch, dtype, hidden):
     inputs = Inputs("cpu")
     tokens, weights = inputs.normal(300, hidden, dtype=dtype).requires_grad_(), inputs.normal(300, 7).requires_grad_()
@@ -202,9 +247,11 @@ def test_stores_past_the_caches(monkeypatch, dtype, hidden):
         return rows, result, torch.autograd.grad(result, (rows, weights), tokens.detach())
 
     expected = step()
+    cache.forget()
     for launcher in "permute", "unpermute":
         monkeypatch.setattr(f"moeroute.backends.cpu.routing.{launcher}.STREAMING_BYTES", 0)
     assert_same_bits(step(), expected)
+    cache.forget()
 
 
 def allocated_bytes(call):

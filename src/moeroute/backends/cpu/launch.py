@@ -107,6 +107,12 @@ def parts(work: int, least: int) -> int:
     return 1 if work < 2 * least else min(get_num_threads(), work // least)
 
 
+def in_units(length: int, largest: int) -> tuple[int, int]:
+    """The largest power of two up to `largest` that fits in a short row, and how many of those cover it."""
+    unit = min(1 << max(length.bit_length() - 1, 0), largest)
+    return unit, max(-(-length // unit), 1)
+
+
 def workspace(size: int) -> memory.Allocator | None:
     """Gives `size` bytes of scratch to each of a number of parts. None where a kernel's stack will do."""
     return None if size <= STACK_WORKSPACE else memory.allocator(CPU, torch.uint8, size)

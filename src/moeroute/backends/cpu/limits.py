@@ -7,7 +7,7 @@ FLOAT_TYPES = ("float32", "bfloat16", "float16")
 
 LANE_GATE_CHOICES = 16
 LANE_GATE_EXPERTS = 1024  # Longer rows are quicker to filter by a threshold than to pass through a network.
-LANE_GATE_GROUPED_EXPERTS = 512  # Their sort keys wait on the stack while the groups are rated.
+LANE_GATE_SPILLED_EXPERTS = 512  # Where sort keys wait on the stack: to rate groups, or to settle near ties.
 LANE_GATE_GROUPS = 64
 
 COUNT, SCAN, PLACE = 1, 2, 4  # The plan's phases.
@@ -16,6 +16,8 @@ PREFETCH_BYTES = 6144  # Enough to cover memory's latency, and little enough to 
 TERM_BYTES = 16  # Unpermute lists an address and a weight for each row that it will read.
 TERMS_PER_BATCH = 512
 TERMS_AHEAD = 32
+SHORT_BATCH = 256  # Slots of short rows that are listed at a time, in 24 bytes each,
+SHORT_LOOKAHEAD = 16  # and how far ahead their rows are prefetched.
 
 LINEAR, GATED, COMBINE = 0, 1, 2  # The epilogues of a GEMM.
 PACKED_M = 32  # From here on, packing a panel costs less than folding every dot product.

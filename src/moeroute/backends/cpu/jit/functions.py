@@ -1,25 +1,20 @@
-"""Elementary functions on float32 vectors, good to about an ulp, and what a softmax needs of a whole row."""
+"""Elementary functions on float32 vectors, good to about an ulp."""
 
 import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
-from moeroute.backends.cpu.jit.floats import load_floats
-from moeroute.backends.cpu.jit.memory import first_lanes
-from moeroute.backends.cpu.jit.tracing import inlined, traced
+from moeroute.backends.cpu.jit.tracing import traced
 from moeroute.backends.cpu.jit.values import (
     F32,
-    F64,
     I32,
-    Kind,
     Value,
     across,
     fma,
     full,
     intrinsic,
     maximum,
-    pairwise,
     where,
 )
 from moeroute.backends.protocol import SOFTPLUS_TAIL
@@ -47,7 +42,6 @@ _TAIL_SERIES = (
     0.0366358875,
 )
 _HEADROOM = 64  # The power of two is built this much too large, so that only the last product can underflow.
-_SMALLEST_NORMAL_LOG = -87.0
 
 
 def polynomial(coefficients: Sequence[float], x: Value) -> Value:
@@ -112,48 +106,3 @@ def slope(scoring: str, x: Value, score: Value) -> Value:
 @traced
 def total(vector: Value) -> Value:
     return across(operator.add, vector)
-
-
-@traced
-def _larger(kind: Kind, maxima: Value, address: Value, count: Any = None) -> Value:
-    x = load_floats(kind, 16, address, count)
-    return maximum(x if count is None else where(first_lanes(16, count), x, maxima), maxima)
-
-
-@traced
-def _largest(maxima: Value) -> Value:
-    return across(maximum, maxima)
-
-
-@inlined
-def find_max(kind: Kind, size: int, row: int, experts: int) -> float:
-    """The largest logit that is not NaN."""
-    maxima = full(F32, 16, -math.inf)
-    whole = experts & -16
-    for expert in range(0, whole, 16):
-        maxima = _larger(kind, maxima, row + expert * size)
-    if whole < experts:
-        maxima = _larger(kind, maxima, row + whole * size, experts - whole)
-    return _largest(maxima)
-
-
-@traced
-def _exp_terms(kind: Kind, vectors: int, address: Value, row_max: Value, count: Any = None) -> Value:
-    logits = [load_floats(kind, 16, address + 16 * kind.size * i, count) for i in range(vectors)]
-    terms = pairwise(operator.add, [exp(x - row_max, _SMALLEST_NORMAL_LOG) for x in logits])
-    terms = (terms if count is None else where(first_lanes(16, count), terms, 0.0)).to(F64)
-    return terms[:8] + terms[8:]
-
-
-@inlined
-def sum_exp(kind: Kind, size: int, row: int, experts: int, row_max: float, vectors: int) -> float:
-    """The sum of e^(x - max). Only `vectors` terms at a time add up in float32, where small ones get lost."""
-    row_sum = full(F64, 8, 0)
-    expert = 0
-    while expert + 16 * vectors <= experts:
-        row_sum += _exp_terms(kind, vectors, row + expert * size, row_max)
-        expert += 16 * vectors
-    while expert < experts:
-        row_sum += _exp_terms(kind, 1, row + expert * size, row_max, min(16, experts - expert))
-        expert += 16
-    return total(row_sum)

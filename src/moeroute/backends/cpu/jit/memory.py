@@ -23,8 +23,11 @@ from moeroute.backends.cpu.jit.values import (
     lane_bits,
     llvm_type,
     type_suffix,
+    where,
 )
 from moeroute.backends.cpu.limits import LINE, STACK_WORKSPACE
+
+_PAGE = 4096
 
 
 def pointer(address: Any, pointee: ir.Type = I8.type) -> ir.Value:
@@ -80,7 +83,11 @@ def load(kind: Kind, lanes: int, address: Any, count: Any = None) -> Value:
         copy_bytes(buffer, address, count * kind.size)
         return load(kind, lanes, buffer)
 
-    return branch(count == lanes, lambda: load(kind, lanes, address), through_buffer)
+    # Reading on past the end is harmless within a page.
+    is_readable = (count == lanes) | ((count > 0) & (address & (_PAGE - 1) <= _PAGE - lanes * kind.size))
+    return branch(
+        is_readable, lambda: where(first_lanes(lanes, count), load(kind, lanes, address), zeros), through_buffer
+    )
 
 
 @traced

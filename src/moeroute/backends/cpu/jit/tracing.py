@@ -18,9 +18,16 @@ from numba.extending import lower_builtin, models, register_model, typeof_impl
 
 from moeroute.backends.cpu.jit import values
 from moeroute.backends.cpu.jit.private import AbstractTemplate, infer_global, value_type
-from moeroute.backends.cpu.jit.values import BOOL, F32, F64, I32, I64, Kind, Value, builders, llvm_type
+from moeroute.backends.cpu.jit.values import BOOL, F32, F64, I16, I32, I64, Kind, Value, builders, llvm_type
 
-_SCALARS = {BOOL: types.boolean, I32: types.int32, I64: types.int64, F32: types.float32, F64: types.float64}
+_SCALARS = {
+    BOOL: types.boolean,
+    I16: types.int16,
+    I32: types.int32,
+    I64: types.int64,
+    F32: types.float32,
+    F64: types.float64,
+}
 
 inlined: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.njit(inline="always", error_model="numpy")
 """For a piece of a kernel that has loops of its own."""
@@ -115,5 +122,5 @@ def traced(function: Callable[..., Any]) -> Callable[..., Any]:
 for _name in ("add", "iadd", "sub", "mul", "truediv", "gt"):
     _pairs = (_VectorType, _VectorType), (_VectorType, types.Number), (types.Number, _VectorType)
     _expose(getattr(operator, _name), *_pairs, needs_vector=True)
-for _function in (values.full, values.fma, values.maximum, values.lane_bits):
+for _function in (values.full, values.fma, values.maximum, values.lane_bits, values.lowest_bit):
     traced(_function)

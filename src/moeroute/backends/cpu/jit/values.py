@@ -73,6 +73,9 @@ class Value:
     def __neg__(self) -> "Value":
         return Value(builders[-1].fneg(self.ir)) if self.is_float else 0 - self
 
+    def __invert__(self) -> "Value":
+        return Value(builders[-1].not_(self.ir))
+
     def __abs__(self) -> "Value":
         return intrinsic("llvm.fabs", self)
 
@@ -115,6 +118,13 @@ def full(kind: Kind, lanes: int, value: Any) -> Value:
     blank = ir.Constant(llvm_type(kind, lanes), ir.Undefined)
     first = Value(builders[-1].insert_element(blank, value.ir, I32.type(0)))
     return shuffle(first, first, [0] * lanes)
+
+
+def insert_lanes(scalars: Sequence[Value]) -> Value:
+    vector = ir.Constant(llvm_type(scalars[0].kind, len(scalars)), ir.Undefined)
+    for lane, scalar in enumerate(scalars):
+        vector = builders[-1].insert_element(vector, scalar.ir, I32.type(lane))
+    return Value(vector)
 
 
 def constants(kind: Kind, values: Iterable[int]) -> Value:
@@ -186,6 +196,13 @@ def pairwise(combine: Callable[[Value, Value], Value], values: Sequence[Value]) 
     return combine(pairwise(combine, values[:middle]), pairwise(combine, values[middle:]))
 
 
+def by_halves(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:
+    """Reduce a power of two of vectors in the order in which `across` reduces lanes."""
+    while half := len(values) // 2:
+        values = [combine(x, y) for x, y in zip(values[:half], values[half:], strict=True)]
+    return values[0]
+
+
 def concatenate(vectors: Sequence[Value]) -> Value:
     return pairwise(lambda x, y: shuffle(x, y, range(2 * x.lanes)), vectors)
 
@@ -200,7 +217,13 @@ def across(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
 def lane_bits(mask: Value) -> Value:
     """An integer with one bit per lane."""
     builder = builders[-1]
-    return Value(builder.zext(builder.bitcast(mask.ir, ir.IntType(mask.lanes)), I64.type))
+    bits = builder.bitcast(mask.ir, ir.IntType(mask.lanes))
+    return Value(bits if mask.lanes == 64 else builder.zext(bits, I64.type))
+
+
+def lowest_bit(bits: Value) -> Value:
+    """The position of the lowest bit that is set. One must be."""
+    return Value(call("llvm.cttz.i64", I64.type, bits.ir, BOOL.type(1)))
 
 
 def branch(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any] = lambda: None) -> Any:

@@ -33,11 +33,16 @@ def gate(spec: GateSpec, inputs: GateInputs) -> GateLaunch:
         "weights_code": FLOAT_CODES[weights_dtype],
     }
     # Both kernels give the same bits. A few tokens would leave most of the lanes of the first one idle.
-    most_experts = limits.LANE_GATE_GROUPED_EXPERTS if grouped else limits.LANE_GATE_EXPERTS
+    most_experts = (
+        limits.LANE_GATE_SPILLED_EXPERTS if grouped or biased or logits.itemsize == 4 else limits.LANE_GATE_EXPERTS
+    )
     fits_lanes = k <= limits.LANE_GATE_CHOICES and experts <= most_experts and groups <= limits.LANE_GATE_GROUPS
     fewest_tokens = experts * (2 if biased or logits.itemsize == 4 else 1) // _EXPERTS_PER_LONE_TOKEN + 1
     lane_work = (experts + _TOKEN_OVERHEAD) * (4 if biased else 1)
-    row_work, size = 8 * (experts + 16 * k + 256), (4 * (experts + groups) + 32 * max(k, groups) + 1024) & -limits.LINE
+    row_work, size = (
+        8 * (experts + 16 * k + 256),
+        (4 * (experts + groups) + max(32 * k, 32 * groups, 2 * experts) + 1024) & -limits.LINE,
+    )
     new_workspace, by_lanes, by_rows = workspace(size), None, None
     if fits_lanes and replay is None:
         variant = logits.dtype, 1 << (k - 1).bit_length(), scoring, biased, grouped
@@ -75,9 +80,11 @@ def gate(spec: GateSpec, inputs: GateInputs) -> GateLaunch:
 
 def gate_backward(spec: GateSpec, grad_weights: Slots, logits: Rows) -> GateBackwardLaunch:
     experts = logits.shape[-1]
-    work, size = experts + 32 * spec.k, (8 * (experts + spec.k) + 256) & -limits.LINE
+    work, method, size = experts + 16 * spec.k, "", (8 * (experts + spec.k) + 256) & -limits.LINE
+    if spec.k <= limits.LANE_GATE_CHOICES:
+        method, size = "_lanes", limits.LINE * (experts + 15 & -16) if spec.scoring == "softmax" else 0
     new_workspace = workspace(size)
-    kernel = Kernel("routing.kernels.gate_backward", logits.dtype, spec.scoring).bind(
+    kernel = Kernel(f"routing.kernels.gate_backward{method}", logits.dtype, spec.scoring).bind(
         "logits ids grad_weights grad_logits workspace",
         "count",
         stride=logits.row_stride,

@@ -1,17 +1,27 @@
-"""Launching the kernel that copies tokens to their rows."""
+"""Launching the kernels that copy tokens to their rows."""
 
 from torch import Tensor
 
-from moeroute.backends.cpu.launch import BYTES_PER_THREAD, SLOT_BYTES, STREAMING_BYTES, Kernel, parts
+from moeroute.backends.cpu.launch import BYTES_PER_THREAD, SLOT_BYTES, STREAMING_BYTES, Kernel, in_units, parts
+from moeroute.backends.cpu.limits import LINE
 from moeroute.backends.protocol import PermuteLaunch
 from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots
+
+_SHORT_ROW = 13 * LINE  # Each number of lines is a kernel.
+_SCATTERED_BYTES = 8 << 20  # From here on, short rows are better read at random than written so.
 
 
 def permute(k: int, tokens: Rows, index: Slots, row_to_slot: Flat | None, offsets: Fixed | None) -> PermuteLaunch:
     row_size, slot_work = tokens.shape[1] * tokens.itemsize, SLOT_BYTES * k
-    kernel = Kernel("routing.kernels.permute").bind(
+    # Each kernel has a second method, for calls that move at least `large` bytes.
+    if row_size <= _SHORT_ROW:
+        code, method = Kernel("routing.kernels.permute_short", *in_units(row_size, LINE)), "by_row"
+        large = 0 if row_size <= LINE else _SCATTERED_BYTES
+    else:
+        code, method, large = Kernel("routing.kernels.permute"), "streaming", STREAMING_BYTES
+    kernel = code.bind(
         "tokens index row_to_slot offsets out",
-        "slots start stop streaming",
+        f"count start stop {method}",
         stride=tokens.row_stride * tokens.itemsize,
         row_size=row_size,
         itemsize=index.itemsize,
@@ -31,6 +41,6 @@ def permute(k: int, tokens: Rows, index: Slots, row_to_slot: Flat | None, offset
     ) -> None:
         size = (count + end - start) * row_size
         threads = parts(size + count * slot_work, BYTES_PER_THREAD)
-        kernel(threads, tokens, index, row_to_slot, offsets, out, count * k, start, end, size >= STREAMING_BYTES)
+        kernel(threads, tokens, index, row_to_slot, offsets, out, count, start, end, size >= large)
 
     return launch

@@ -44,11 +44,10 @@ def count_slots(experts: int, running: bool, ids: Flat) -> CountLaunch:
 def _counting_sort(phases: int, spec: PlanSpec, ids: Slots) -> Callable[..., None]:
     size, least = (4 * spec.experts + LINE) & -LINE, _SLOTS_PER_THREAD + spec.experts
     new_table, fits_stack = allocator(CPU, uint8, size), 2 * size <= STACK_WORKSPACE
-    kernel = Kernel("routing.kernels.plan").bind(
+    kernel = Kernel("routing.kernels.plan", ids.itemsize).bind(
         "workspace ids slot_to_row row_to_slot counts offsets",
         "phases shares slots rows capacity",
         tallies_size=size,
-        itemsize=ids.itemsize,
         first_expert=spec.first_expert,
         experts=spec.experts,
         align=spec.align,

@@ -8,24 +8,29 @@ from moeroute.backends.cpu.launch import (
     SLOT_BYTES,
     STREAMING_BYTES,
     Kernel,
+    in_units,
     parts,
     workspace,
 )
-from moeroute.backends.cpu.limits import LINE, TERM_BYTES, TERMS_AHEAD, TERMS_PER_BATCH
+from moeroute.backends.cpu.limits import SHORT_BATCH, SHORT_LOOKAHEAD, TERM_BYTES, TERMS_AHEAD, TERMS_PER_BATCH
 from moeroute.backends.protocol import Addends, UnpermuteBackwardLaunch, UnpermuteBackwardSpec, UnpermuteLaunch
 from moeroute.runtime.metadata import Rows, Slots
 
 Maybe = Tensor | None
+_SHORT_ROW, _SHORT_UNIT = 256, 32  # In values. Each number of units is a kernel.
 
 
 def unpermute(k: int, rows: Rows, index: Slots, weights: Slots | None, addends: Addends) -> UnpermuteLaunch:
     hidden = rows.shape[1]
     row_size, slot_work = hidden * rows.itemsize, SLOT_BYTES * k
-    # The lines that a row fits in, as a power of two, if that is no more than eight vectors hold.
-    short_lines = 1 << (max(row_size - 1, 0) // LINE).bit_length() if hidden < 128 else 0
-    terms = (TERMS_PER_BATCH + TERMS_AHEAD + 2 * k + 2) * TERM_BYTES
+    if hidden <= _SHORT_ROW:
+        code = Kernel("routing.kernels.unpermute_short", rows.dtype, *in_units(hidden, _SHORT_UNIT))
+        terms = 24 * (max(SHORT_BATCH, k) + SHORT_LOOKAHEAD + 16)
+    else:
+        code = Kernel("routing.kernels.unpermute", rows.dtype)
+        terms = TERM_BYTES * (TERMS_PER_BATCH + TERMS_AHEAD + 2 * k + 2)
     new_workspace = workspace(terms)
-    kernel = Kernel("routing.kernels.unpermute", rows.dtype, short_lines).bind(
+    kernel = code.bind(
         "rows index weights out skip1 skip2 bias ids workspace",
         "tokens start stop streaming",
         workspace_size=terms,

@@ -13,16 +13,14 @@ from moeroute.backends.cpu.jit.floats import (
     store_floats,
     write_float,
 )
-from moeroute.backends.cpu.jit.functions import exp, find_max, score, slope, sum_exp
+from moeroute.backends.cpu.jit.functions import exp, score, slope
 from moeroute.backends.cpu.jit.memory import fill_bytes, load, read, scratch, store, write
 from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.tracing import traced
 from moeroute.backends.cpu.jit.values import F32, F64, I32, Value, full
-from moeroute.backends.cpu.routing.kernels.normalization import divisor
+from moeroute.backends.cpu.routing.kernels.normalization import SUM_CANCELS, divisor
+from moeroute.backends.cpu.routing.kernels.softmax import find_max, precise_sum_exp
 from moeroute.backends.protocol import RENORMALIZE_EPSILON
-
-# From this share of the max on, the epsilon of renormalising is lost in rounding and the softmax's sum cancels.
-_SUM_CANCELS = 1e-6
 
 
 def build(dtype: str, scoring: str) -> Callable[..., None]:
@@ -85,8 +83,8 @@ def build(dtype: str, scoring: str) -> Callable[..., None]:
                     chosen_total += chosen_score
                     weighted += chosen_score * read_float(grad_code, grad_weights, token * k + choice)
 
-            is_dense = softmax and not (renormalize and chosen_total > _SUM_CANCELS)
-            row_sum = sum_exp(kind, size, row, experts, row_max, 1) if is_dense else 1.0
+            is_dense = softmax and not (renormalize and chosen_total > SUM_CANCELS)
+            row_sum = precise_sum_exp(kind, size, row, experts, row_max) if is_dense else 1.0
             by = divisor(renormalize, chosen_total, row_sum)
             factor, mean = scale / by, weighted / by
             shift = 0.0

@@ -3,18 +3,19 @@
 Sixteen experts at a time are transposed into columns of entries and merged into the best so far by a sorting network.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from moeroute.backends.cpu.jit.floats import (
     KINDS,
-    load_floats,
     load_floats_at,
     split_pairs,
     split_words,
+    widen,
 )
-from moeroute.backends.cpu.jit.functions import find_max, score, sum_exp
-from moeroute.backends.cpu.jit.memory import load, prefetch, read, stack, store, write
+from moeroute.backends.cpu.jit.functions import score
+from moeroute.backends.cpu.jit.memory import fill_bytes, load, prefetch, read, stack, store, write
 from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.target import NATIVE_LANES as LANES
 from moeroute.backends.cpu.jit.tracing import inlined, traced
@@ -24,12 +25,14 @@ from moeroute.backends.cpu.jit.values import (
     F64,
     I16,
     I32,
-    I64,
     Value,
+    by_halves,
     full,
+    insert_lanes,
+    minimum,
     where,
 )
-from moeroute.backends.cpu.limits import LANE_GATE_GROUPED_EXPERTS, LANE_GATE_GROUPS, LINE
+from moeroute.backends.cpu.limits import LANE_GATE_GROUPS, LANE_GATE_SPILLED_EXPERTS, LINE
 from moeroute.backends.cpu.routing.kernels.lane_outputs import (
     flags,
     keep_where,
@@ -38,19 +41,19 @@ from moeroute.backends.cpu.routing.kernels.lane_outputs import (
     store_ints,
     store_weights,
 )
+from moeroute.backends.cpu.routing.kernels.near_ties import COLUMN, settle_near_ties, spill
 from moeroute.backends.cpu.routing.kernels.normalization import best_two, divisor, group_key, rating, weight
 from moeroute.backends.cpu.routing.kernels.ranking import (
     EXCLUDED,
-    entry_of,
+    LAST_TAG,
     key_bits,
     merge_columns,
     sort_key,
-    split_entry,
     value_of,
 )
+from moeroute.backends.cpu.routing.kernels.softmax import find_max_in_lanes, precise_sum_exp, sum_exp_in_lanes
 
 TILE = 16
-COLUMN = 4 * LANES  # Bytes in a vector of sort keys.
 
 
 @traced
@@ -67,9 +70,10 @@ def build(dtype: str, width: int, scoring: str, biased: bool, grouped: bool) -> 
     """`width` is k rounded up to a power of two."""
     kind = KINDS[dtype]
     size = kind.size
-    entry_kind = I64 if biased or kind is F32 else I32
+    clipped = biased or kind is F32
+    spill_size = LANE_GATE_SPILLED_EXPERTS * COLUMN if clipped or grouped else 0
     softmax = scoring == "softmax"
-    rated_softmax = softmax and (biased or grouped)
+    max_is_chosen = not (biased or grouped)
 
     @traced
     def tile_keys(
@@ -95,7 +99,7 @@ def build(dtype: str, width: int, scoring: str, biased: bool, grouped: bool) -> 
 
     @inlined
     def keys_at(rows: int, stride: int, tokens: int, expert: int, experts: int, end: int, bias: Any, stats: Any) -> Any:
-        """The sort keys of a tile. What lies past a row's end is read too, and ignored, unless it is past the tensor's."""
+        """A tile's sort keys. What lies past a row's end is read too, and ignored, unless it is past the tensor's."""
         address, step, count = rows + expert * size, stride, min(TILE, experts - expert)
         prefetch_tile(rows + LANES * (2 * stride + expert * size))
         if address + (LANES - 1) * stride + TILE * size > end:
@@ -106,13 +110,8 @@ def build(dtype: str, width: int, scoring: str, biased: bool, grouped: bool) -> 
         return tile_keys(address, step, (bias[0], bias[1], expert), count, stats[0], stats[1])
 
     @traced
-    def spill(address: Value, keys: Sequence[Value]) -> None:
-        for position, key in enumerate(keys):
-            store(address + position * COLUMN, key)
-
-    @traced
-    def reload(address: Value) -> list[Value]:
-        return [load(I32, LANES, address + position * COLUMN) for position in range(TILE)]
+    def reload(address: Value, count: int) -> list[Value]:
+        return [load(I32, LANES, address + position * COLUMN) for position in range(count)]
 
     @inlined
     def drop_groups(keys: int, group_size: int, groups: int, kept_groups: int, top: int, stats: Any) -> None:
@@ -131,46 +130,42 @@ def build(dtype: str, width: int, scoring: str, biased: bool, grouped: bool) -> 
 
     @traced
     def no_entries() -> list[Value]:
-        return [entry_of(entry_kind, full(I32, LANES, EXCLUDED), 0)] * width
+        return [full(I32, LANES, EXCLUDED)] * width
 
     @traced
     def exclude_from(keys: Sequence[Value], count: Value) -> list[Value]:
         return [where(count > position, key, EXCLUDED) for position, key in enumerate(keys)]
 
     @traced
-    def merge(best: Sequence[Value], keys: Sequence[Value]) -> list[Value]:
+    def merge(best: Sequence[Value], keys: Sequence[Value], tags: Value) -> list[Value]:
         # Ageing the few entries that are kept lets the many new ones take constant tags.
-        entries = [entry_of(entry_kind, key, TILE - 1 - position) for position, key in enumerate(keys)]
+        entries = [(key & ~tags if clipped else key) | (TILE - 1 - position) for position, key in enumerate(keys)]
         return merge_columns([entry + TILE for entry in best], entries)
 
     @traced
-    def unpack(best: Sequence[Value], experts: Value) -> tuple[list[Value], list[Value]]:
-        keys, tags = zip(*map(split_entry, best), strict=True)
-        return [value_of(kind, key) for key in keys], [((experts - 1) | (TILE - 1)) - tag for tag in tags]
+    def ids_of(best: Sequence[Value], padded: Value, tags: Value) -> list[Value]:
+        return [(padded - 1) - (entry & tags) for entry in best]
+
+    @traced
+    def logits_of(best: Sequence[Value]) -> list[Value]:
+        return [value_of(kind, entry) for entry in best]
+
+    @traced
+    def gather(rows: Value, stride: Value, tokens: Value, ids: Value) -> Value:
+        addresses = (rows + minimum(tokens - 1, lane) * stride + read(I32, ids, lane) * size for lane in range(LANES))
+        return widen(kind, insert_lanes([load(kind, 0, address) for address in addresses]))
 
     @traced
     def reload_logits(address: Value) -> list[Value]:
-        return [load_floats(kind, LANES, address + choice * LANES * size) for choice in range(width)]
-
-    @inlined
-    def gather_logits(rows: int, stride: int, tokens: int, chosen: Any, k: int) -> Any:
-        ids, logits = stack(16, COLUMN), stack(16, COLUMN)
-        spill(ids, chosen)
-        for choice in range(k):
-            for token in range(tokens):
-                position = choice * LANES + token
-                write(kind, logits, position, read(kind, rows + token * stride, read(I32, ids, position)))
-        return reload_logits(logits)
+        return [vector.view(F32) for vector in reload(address, width)]
 
     @traced
     def normalize(logits: Sequence[Value], k: Value, renormalize: Value, scale: Value, stats: Any) -> list[Value]:
         row_max, row_sum = stats
         scores = [score(scoring, logit, row_max) for logit in logits]
         counted = [s if 2 * choice <= width - 1 else where(k > choice, s, 0.0) for choice, s in enumerate(scores)]
-        sums = [s.to(F64) for s in counted]
-        while half := len(sums) // 2:  # In the order that the other gate kernel adds its lanes in.
-            sums = [x + y for x, y in zip(sums[:half], sums[half:], strict=True)]
-        by = divisor(renormalize, sums[0], row_sum).to(F32)
+        # In the order that the other gate kernel adds its lanes in.
+        by = divisor(renormalize, by_halves(operator.add, [s.to(F64) for s in counted]), row_sum).to(F32)
         return [weight(s, by, scale) for s in scores]
 
     def gate(
@@ -197,21 +192,29 @@ def build(dtype: str, width: int, scoring: str, biased: bool, grouped: bool) -> 
     ) -> None:
         stride *= size
         logits_end = logits + (count - 1) * stride + experts * size
-        maxima, row_sums = stack(4, LANES), stack(8, LANES)
-        store(maxima, full(F32, LANES, 0))
-        store(row_sums, full(F64, LANES, 1))
+        maxima, row_sums, spilled = stack(4, LANES), stack(8, LANES), stack(spill_size)
+        chosen_ids, gathered = stack(width, COLUMN), stack(width, COLUMN)
+        fill_bytes(gathered, width * COLUMN, 0)
+        padded, tags = (experts + TILE - 1) & -TILE, TILE - 1 if clipped else LAST_TAG
+        while tags < padded - 1:
+            tags = 2 * tags + 1
         blocks = (count + LANES - 1) // LANES
-        for first in range(blocks * part // parts * LANES, blocks * (part + 1) // parts * LANES, LANES):
+        last = min(count, blocks * (part + 1) // parts * LANES)
+        for first in range(blocks * part // parts * LANES, last, LANES):
             rows, tokens = logits + first * stride, min(LANES, count - first)
-            if rated_softmax:
-                for token in range(tokens):
-                    row_max = find_max(kind, size, rows + token * stride, experts)
-                    write(F32, maxima, token, row_max)
-                    write(F64, row_sums, token, sum_exp(kind, size, rows + token * stride, experts, row_max, 4))
-            stats = load(F32, LANES, maxima), load(F64, LANES, row_sums)
+            row_max, row_sum = full(F32, LANES, 0), full(F64, LANES, 1)
+            stats = row_max, row_sum
+            if softmax and not max_is_chosen:
+                row_max = find_max_in_lanes(kind, size, rows, stride, tokens, experts)
+                store(maxima, row_max)
+                store(row_sums, row_sum)
+                for token in range(tokens if biased else 0):
+                    precise = precise_sum_exp(kind, size, rows + token * stride, experts, read(F32, maxima, token))
+                    write(F64, row_sums, token, precise)
+                row_sum = sum_exp_in_lanes(kind, size, rows, stride, tokens, experts, row_max)
+                stats = row_max, load(F64, LANES, row_sums) if biased else row_sum
 
             if grouped:
-                spilled = stack(LANE_GATE_GROUPED_EXPERTS, COLUMN)
                 for expert in range(0, experts, TILE):
                     tile = keys_at(rows, stride, tokens, expert, experts, logits_end, (bias, bias_code), stats)
                     spill(spilled + expert * COLUMN, tile)
@@ -219,33 +222,38 @@ def build(dtype: str, width: int, scoring: str, biased: bool, grouped: bool) -> 
             best = no_entries()
             for expert in range(0, experts, TILE):
                 if grouped:
-                    keys = reload(spilled + expert * COLUMN)
+                    keys = reload(spilled + expert * COLUMN, TILE)
                 else:
                     keys = keys_at(rows, stride, tokens, expert, experts, logits_end, (bias, bias_code), stats)
                 if expert + TILE > experts:
                     keys = exclude_from(keys, experts - expert)
-                best = merge(best, keys)
-            chosen_logits, chosen = unpack(best, experts)
-            if biased:
-                chosen_logits = gather_logits(rows, stride, tokens, chosen, k)
+                if clipped:
+                    spill(spilled + expert * COLUMN, keys)
+                best = merge(best, keys, tags)
+            chosen = ids_of(best, padded, tags)
+            if clipped:
+                spill(chosen_ids, chosen)
+                settle_near_ties(best, spilled, padded, tags, k, tokens, chosen_ids)
+                for choice in range(0, k * COLUMN, COLUMN):
+                    store(gathered + choice, gather(rows, stride, tokens, chosen_ids + choice))
+                chosen, chosen_logits = reload(chosen_ids, width), reload_logits(gathered)
+            else:
+                chosen_logits = logits_of(best)
 
-            if softmax and not rated_softmax:
-                store(maxima, chosen_logits[0])
-                if not renormalize:  # Otherwise the sum cancels, since the max is among the chosen.
-                    for token in range(tokens):
-                        row_max = read(F32, maxima, token)
-                        write(F64, row_sums, token, sum_exp(kind, size, rows + token * stride, experts, row_max, 4))
-                stats = chosen_logits[0], load(F64, LANES, row_sums)
-            result = normalize(chosen_logits, k, renormalize, scale, stats)
+            if softmax and max_is_chosen:
+                row_max = chosen_logits[0]
+                if not renormalize:  # Otherwise the sum cancels.
+                    row_sum = sum_exp_in_lanes(kind, size, rows, stride, tokens, experts, row_max)
+            result = normalize(chosen_logits, k, renormalize, scale, (row_max, row_sum))
 
             if mask:
                 real = flags(mask, first, tokens)
                 result, chosen = keep_where(real, result, 0), keep_where(real, chosen, -1)
             if finished:
                 chosen = replace_where(flags(finished, first, tokens), chosen, experts)
-            store_weights(weights, weights_code, first, result, k, tokens)
-            store_ints(ids, first, chosen, k, tokens)
+            store_weights(weights, weights_code, first, result, k, last - first)
+            store_ints(ids, first, chosen, k, last - first)
             if row_idx:
-                store_ints(row_idx, first, row_numbers(width, first, count), k, tokens)
+                store_ints(row_idx, first, row_numbers(width, first, count), k, last - first)
 
     return gate

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from moeroute.backends.cpu.jit.floats import KINDS, for_code, load_floats_at, read_float, store_floats, widen
-from moeroute.backends.cpu.jit.functions import find_max, score, sum_exp, total
+from moeroute.backends.cpu.jit.functions import score, total
 from moeroute.backends.cpu.jit.memory import (
     fill_bytes,
     first_lanes,
@@ -19,9 +19,11 @@ from moeroute.backends.cpu.jit.memory import (
 from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.values import F32, F64, I8, I32, I64, Value, constants, full, where
+from moeroute.backends.cpu.routing.kernels.few_of_many import build_few_of_many
 from moeroute.backends.cpu.routing.kernels.normalization import best_two, divisor, group_key, rating, weight
 from moeroute.backends.cpu.routing.kernels.ranking import EXCLUDED, sort_key
 from moeroute.backends.cpu.routing.kernels.selection import build_selection
+from moeroute.backends.cpu.routing.kernels.softmax import find_max, precise_sum_exp, sum_exp
 
 _PREFETCH_BYTES = 2048
 
@@ -44,7 +46,8 @@ def build(dtype: str, scoring: str, biased: bool, grouped: bool) -> Callable[...
     size = kind.size
     entry_kind = I64 if biased or grouped or kind is F32 else I32
     softmax = scoring == "softmax"
-    select = build_selection(entry_kind)
+    ranks_logits = not (biased or grouped)
+    select, few_of_many = build_selection(entry_kind), build_few_of_many(kind if ranks_logits else I32)
 
     @traced
     def store_keys(
@@ -109,10 +112,11 @@ def build(dtype: str, scoring: str, biased: bool, grouped: bool) -> Callable[...
         for token in range(part * count // parts, (part + 1) * count // parts):
             row, chosen = logits + token * stride * size, ids + 4 * token * k
             row_max, row_sum = full(F32, 0, 0), full(F64, 0, 1)
-            max_is_chosen = not (biased or grouped or replay)
+            max_is_chosen = ranks_logits and not replay
             if softmax and not max_is_chosen:
                 row_max = find_max(kind, size, row, experts)
-                row_sum = sum_exp(kind, size, row, experts, row_max, 4)
+                row_sum = sum_exp(kind, size, row, experts, row_max, stride * size)
+            rating_sum = precise_sum_exp(kind, size, row, experts, row_max) if softmax and biased else row_sum
 
             if mask and not read(I8, mask, token):
                 fill_bytes(chosen, 4 * k, 0xFF)
@@ -120,21 +124,22 @@ def build(dtype: str, scoring: str, biased: bool, grouped: bool) -> Callable[...
                 for choice in range(k):
                     expert = read_index(replay, replay_itemsize, token * k + choice)
                     write(I32, chosen, choice, expert if 0 <= expert < experts else -1)
-            else:
+            elif not (ranks_logits and few_of_many(row, experts, k, keys, chosen)):
                 whole = experts & -16
                 for expert in range(0, whole, 16):
-                    store_keys(keys, row, (bias, bias_code), expert, row_max, row_sum)
+                    store_keys(keys, row, (bias, bias_code), expert, row_max, rating_sum)
                 if whole < experts:
-                    store_keys(keys, row, (bias, bias_code), whole, row_max, row_sum, experts - whole)
+                    store_keys(keys, row, (bias, bias_code), whole, row_max, rating_sum, experts - whole)
                 if grouped:
                     group_size = experts // groups
-                    rate_groups(keys, ratings, group_size, groups, group_top, row_max, row_sum)
+                    rate_groups(keys, ratings, group_size, groups, group_top, row_max, rating_sum)
                     select(ratings, groups, groups, entries, ratings)
                     for place in range(kept_groups, groups):
                         dropped = read(I32, ratings, place) * group_size
                         for expert in range(dropped, dropped + group_size):
                             write(I32, keys, expert, EXCLUDED)
-                select(keys, experts, k, entries, chosen)
+                if ranks_logits or not few_of_many(keys, experts, k, entries, chosen):
+                    select(keys, experts, k, entries, chosen)
 
             scores = keys
             for choice in range(k):
@@ -142,7 +147,7 @@ def build(dtype: str, scoring: str, biased: bool, grouped: bool) -> Callable[...
             if softmax and max_is_chosen:
                 row_max = read(F32, scores, 0)
                 if not renormalize:  # Otherwise the sum cancels.
-                    row_sum = sum_exp(kind, size, row, experts, row_max, 4)
+                    row_sum = sum_exp(kind, size, row, experts, row_max, stride * size)
             chosen_total = full(F64, 16, 0)
             for choice in range(0, k, 16):
                 chosen_total += score_in_place(scores + 4 * choice, chosen + 4 * choice, min(16, k - choice), row_max)

@@ -23,7 +23,7 @@ from moeroute.backends.cpu.jit.values import (
 
 @traced
 def _store_rows(address: Value, size: Any, columns: Sequence[Value], convert: Any, k: Value, tokens: Value) -> None:
-    """Write the first k `columns` as the rows of `tokens` tokens."""
+    """Write the first k `columns` as rows. This thread has `tokens` rows left to write, these included."""
     width = len(columns)
     vectors = [convert(vector) for vector in interleave(columns)]
 
@@ -31,14 +31,17 @@ def _store_rows(address: Value, size: Any, columns: Sequence[Value], convert: An
         for position, vector in enumerate(vectors):
             store(destination + position * LANES * size, vector)
 
-    def through_buffer() -> None:
-        padded, packed = stack(LANES, width, size), stack(LANES, width, size)
-        store_at(padded)
+    def close_up(destination: Value) -> None:
+        store_at(padded := stack(LANES, width, size))
         for token in range(LANES):  # Each row overwrites the padding of the one before.
-            store(packed + k * (token * size), load(vectors[0].kind, width, padded + token * width * size))
-        copy_bytes(address, packed, tokens * k * size)
+            store(destination + k * (token * size), load(vectors[0].kind, width, padded + token * width * size))
 
-    branch((k == width) & (tokens == LANES), lambda: store_at(address), through_buffer)
+    def with_padding() -> None:
+        buffer = stack(LANES, width, size)
+        close_up(where(tokens > LANES, address, buffer))
+        branch(tokens <= LANES, lambda: copy_bytes(address, buffer, tokens * k * size))
+
+    branch((k == width) & (tokens >= LANES), lambda: store_at(address), with_padding)
 
 
 @traced

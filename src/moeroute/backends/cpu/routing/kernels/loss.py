@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from moeroute.backends.cpu.jit.floats import KINDS, load_floats, store_floats
-from moeroute.backends.cpu.jit.functions import exp, find_max, score, slope, total
+from moeroute.backends.cpu.jit.functions import exp, score, slope, total
 from moeroute.backends.cpu.jit.memory import fill_bytes, first_lanes, load, read, read_index, write
 from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.values import F32, F64, I8, I32, Value, branch, fma, full, where
+from moeroute.backends.cpu.routing.kernels.softmax import find_max
 from moeroute.backends.protocol import RENORMALIZE_EPSILON
 
 

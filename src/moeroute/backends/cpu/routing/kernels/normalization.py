@@ -9,6 +9,9 @@ from moeroute.backends.cpu.jit.values import F32, F64, Kind, Value, full, maximu
 from moeroute.backends.cpu.routing.kernels.ranking import sort_key, value_of
 from moeroute.backends.protocol import RENORMALIZE_EPSILON
 
+# From this share of the max on, the epsilon of renormalising is lost in rounding and a softmax's sum cancels.
+SUM_CANCELS = 1e-6
+
 
 def rating(scoring: str, logit: Value, row_max: Any, row_sum: Any) -> Value:
     """The score itself, as groups and biases see it."""

@@ -1,13 +1,10 @@
-"""Copying tokens to their rows. Going by token reads each from memory once, however many rows it has."""
+"""Copying tokens to their rows, where those are long. Going by token reads each from memory once."""
 
 from collections.abc import Callable
 
-from moeroute.backends.cpu.jit.memory import fence, read, read_index
+from moeroute.backends.cpu.jit.memory import fence, read_index
 from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
-from moeroute.backends.cpu.jit.values import I32
-from moeroute.backends.cpu.routing.kernels.rows import copy_row, zero_unused_rows
-
-_LONG_ROW = 512  # Bytes from which a copy costs far more than every thread reading every index.
+from moeroute.backends.cpu.routing.kernels.rows import copy_row, rows_to_write, zero_unused_rows
 
 
 def build() -> Callable[..., None]:
@@ -15,11 +12,11 @@ def build() -> Callable[..., None]:
         part: int,
         parts: int,
         tokens: Pointer,
+        count: int,
         stride: int,
         row_size: int,
         index: Pointer,
         itemsize: int,
-        slots: int,
         k: int,
         start: int,
         stop: int,
@@ -29,12 +26,9 @@ def build() -> Callable[..., None]:
         out: Pointer,
         streaming: int,
     ) -> None:
-        """`experts` is the length of `offsets`, or -1 without them."""
-        rows = stop - start
-        if experts >= 0:
-            rows = max(0, min(rows, read(I32, offsets, experts - 1))) if experts else 0
+        rows, slots = rows_to_write(stop - start, offsets, experts), count * k
         first, last, low, high = part * slots // parts, (part + 1) * slots // parts, start, stop
-        if not streaming and row_size >= _LONG_ROW:
+        if not streaming:
             # While the output stays in the caches, threads that write neighbouring rows take lines from each other.
             first, last, low = 0, slots, start + part * rows // parts
             high = stop if part + 1 == parts else start + (part + 1) * rows // parts
@@ -51,7 +45,7 @@ def build() -> Callable[..., None]:
         if destination:
             copy_row(destination, source, row_size, streaming, destination)
         if row_to_slot:
-            zero_unused_rows(part, parts, out, row_size, row_to_slot, rows)
+            zero_unused_rows(part, parts, out, row_size, rows, row_to_slot, (index, itemsize, slots, start))
         if streaming:
             fence()
 

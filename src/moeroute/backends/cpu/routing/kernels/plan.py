@@ -5,13 +5,17 @@ which that share starts, and PLACE deals out the rows, up to the ends that SCAN 
 With one share, one part does all three in one launch.
 """
 
+import operator
 from collections.abc import Callable
+from typing import Any
 
-from moeroute.backends.cpu.jit.memory import fill_bytes, load, read, read_index, scratch, write
+from moeroute.backends.cpu.jit.memory import fill_bytes, load, read, scratch, write
 from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.tracing import inlined, traced
-from moeroute.backends.cpu.jit.values import I32, I64, Kind, Value, branch, intrinsic, lane_bits
+from moeroute.backends.cpu.jit.values import I32, I64, Kind, Value, intrinsic, lane_bits, pairwise
 from moeroute.backends.cpu.limits import COUNT, PLACE, SCAN
+
+_BLOCK, _LONG_RUN = 16, 128
 
 
 @traced
@@ -21,31 +25,38 @@ def _bucket(expert: Value, first_expert: Value, experts: Value) -> Value:
 
 
 @traced
-def _is_one_run(address: Value, itemsize: Value) -> Value:
-    """Whether 16 ids are equal."""
-
-    def all_equal(kind: Kind) -> Value:
-        ids = load(kind, 16, address)
-        return lane_bits(ids != ids[0]) == 0
-
-    return branch(itemsize == 4, lambda: all_equal(I32), lambda: all_equal(I64))
+def _all_equal(kind: Kind, first: Value, count: int) -> Value:
+    """Whether the `count` ids after the one at `first` equal it."""
+    expert = load(kind, 0, first)
+    vectors = [load(kind, _BLOCK, first + i * kind.size) ^ expert for i in range(1, count + 1, _BLOCK)]
+    return lane_bits(pairwise(operator.or_, vectors) != 0) == 0
 
 
-@inlined
-def _tally(tallies: int, ids: int, itemsize: int, slot: int, end: int, first_expert: int, experts: int) -> None:
-    while slot < end:
-        expert, run = _bucket(read_index(ids, itemsize, slot), first_expert, experts), slot
-        # Sorted ids would add to one counter again and again, each time waiting for the last.
-        while run + 16 <= end and _is_one_run(ids + run * itemsize, itemsize):
-            run += 15
-        write(I32, tallies, expert, read(I32, tallies, expert) + run + 1 - slot)
-        slot = min(end, run + 16)
-        for other in range(run + 1, slot):
-            expert = _bucket(read_index(ids, itemsize, other), first_expert, experts)
-            write(I32, tallies, expert, read(I32, tallies, expert) + 1)
+def build(itemsize: int) -> Callable[..., None]:
+    kind = I32 if itemsize == 4 else I64
 
+    @traced
+    def add_to_tallies(tallies: Value, ids: Value, slot: Value, bounds: Any, count: int, amount: Any) -> None:
+        for position in range(count):
+            expert = _bucket(read(kind, ids, slot + position), *bounds)
+            write(I32, tallies, expert, read(I32, tallies, expert) + amount)
 
-def build() -> Callable[..., None]:
+    @inlined
+    def count_ids(tallies: int, ids: int, slot: int, end: int, bounds: Any) -> None:
+        while slot + _BLOCK < end:
+            # Sorted ids would add to one counter again and again, each time waiting for the last.
+            if _all_equal(kind, ids + slot * itemsize, _BLOCK):
+                run = slot + _BLOCK
+                while run + _LONG_RUN < end and _all_equal(kind, ids + run * itemsize, _LONG_RUN):
+                    run += _LONG_RUN
+                add_to_tallies(tallies, ids, slot, bounds, 1, run - slot)
+                slot = run
+            else:
+                add_to_tallies(tallies, ids, slot, bounds, _BLOCK, 1)
+                slot += _BLOCK
+        for last in range(slot, end):
+            add_to_tallies(tallies, ids, last, bounds, 1, 1)
+
     def plan(
         part: int,
         parts: int,
@@ -54,7 +65,6 @@ def build() -> Callable[..., None]:
         workspace: OptionalPointer,
         tallies_size: int,
         ids: Pointer,
-        itemsize: int,
         slots: int,
         first_expert: int,
         experts: int,
@@ -70,7 +80,7 @@ def build() -> Callable[..., None]:
         tallies, ends = table + part * tallies_size, table + shares * tallies_size
         if phases & COUNT:
             fill_bytes(tallies, 4 * (experts + 1), 0)
-            _tally(tallies, ids, itemsize, first, last, first_expert, experts)
+            count_ids(tallies, ids, first, last, (first_expert, experts))
         if phases & SCAN:
             row = 0
             for expert in range(experts):
@@ -89,7 +99,7 @@ def build() -> Callable[..., None]:
             fill_bytes(row_to_slot, 4 * rows, 0xFF)
         if phases & PLACE:
             for slot in range(first, last):
-                expert = _bucket(read_index(ids, itemsize, slot), first_expert, experts)
+                expert = _bucket(read(kind, ids, slot), first_expert, experts)
                 row = read(I32, tallies, expert)
                 if row < read(I32, ends, expert):
                     write(I32, tallies, expert, row + 1)

@@ -1,15 +1,17 @@
-"""Ranking by integer keys, with sorting networks.
+"""Ranking by integers, with sorting networks.
 
-A *sort key* is an int32 that compares as its float does in a stable descending sort: -0.0 equals 0.0 and NaN is highest.
+A *sort key* is an int32 that compares as its float does in a descending sort: -0.0 equals 0.0 and NaN is highest.
 An *entry* joins a sort key and a tag that falls as the id rises, so that one integer `max` also breaks ties:
 
     narrow, for 16-bit logits   [ key: 16 | tag: 16 ]
     wide                        [ key: 32 | tag: 32 ]
+    clipped, see `near_ties`    [ the key's high bits | tag: log2(E) ]
 """
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from moeroute.backends.cpu.jit import target
 from moeroute.backends.cpu.jit.floats import widen
 from moeroute.backends.cpu.jit.tracing import traced
 from moeroute.backends.cpu.jit.values import (
@@ -21,6 +23,8 @@ from moeroute.backends.cpu.jit.values import (
     I64,
     Kind,
     Value,
+    call,
+    concatenate,
     constants,
     full,
     maximum,
@@ -39,7 +43,16 @@ def key_bits(kind: Kind, bits: Value) -> Value:
     """The sort keys of floats given as integers of their own width."""
     highest = 2 ** (8 * kind.size - 1) - 1
     magnitude = bits & highest
-    return where(magnitude > _INFINITY_BITS[kind], highest, where(bits < 0, -magnitude, magnitude))
+    return where(magnitude > _INFINITY_BITS[kind], highest, _with_sign(magnitude, bits))
+
+
+def _with_sign(magnitude: Value, bits: Value) -> Value:
+    lanes = 32 // bits.kind.size
+    if target.AVX512 or not target.AVX2 or bits.lanes < lanes:
+        return where(bits < 0, -magnitude, magnitude)
+    name = f"llvm.x86.avx2.psign.{'d' if bits.kind is I32 else 'w'}"  # One instruction for three, unknown to LLVM.
+    parts = [(magnitude[start : start + lanes], bits[start : start + lanes]) for start in range(0, bits.lanes, lanes)]
+    return concatenate([Value(call(name, x.ir.type, x.ir, y.ir)) for x, y in parts])
 
 
 @traced

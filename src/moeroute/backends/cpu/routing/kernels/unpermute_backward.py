@@ -135,7 +135,7 @@ def build(dtype: str) -> Callable[..., None]:
             if grad_weights:
                 write_float(grad_weights_code, grad_weights, slot, dot)
         if grad_rows:
-            zero_unused_rows(part, parts, grad_rows, row_size, row_to_slot, row_count)
+            zero_unused_rows(part, parts, grad_rows, row_size, row_count, row_to_slot, (index, itemsize, slots, start))
         if streaming:
             fence()
 
