@@ -1,4 +1,4 @@
-"""The CPU's tables, each row against its goal. All of them take about ten minutes on two cores.
+"""The CPU's tables, each row against its goal. All of them take about a quarter of an hour on two cores.
 
 python benchmarks/cpu.py [ROW]...
 """
@@ -6,11 +6,16 @@ python benchmarks/cpu.py [ROW]...
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 from torch import bfloat16, float16, float32
 
-from expert_peers import INSTALLED, PEERS
-from moeroute.bench import COPY, MODELS, Case, Model, pytorch_peers, run
+import expert_peers
+import gate_peers
+import real_loop
+from moeroute import Groups
+from moeroute.bench import COPY, MODELS, Case, Model, Report, pytorch_peers, run
+from moeroute.bench.results import describe_machine
 from publishing import Goal, GoalRow, publish
 
 MOST_ROW_BYTES = 2**30
@@ -26,6 +31,21 @@ CANN_EXAMPLES = [
     Case("cann_gate_3d", Model.unnamed(64, 4), 4096, float32),
 ]
 LARGE_K = [Model.unnamed(*sizes, renormalize=False) for sizes in [(64, 17), (256, 32), (999, 100), (2048, 1024)]]
+OTHER_GATES = [
+    Model.unnamed(experts, k, renormalize=renormalize)
+    for experts, k, renormalize in [
+        (16, 2, True),
+        (48, 6, False),
+        (64, 8, False),
+        (160, 6, True),
+        (384, 8, True),
+        (256, 16, True),
+    ]
+]
+MANY_EXPERTS = [Model.unnamed(4096, 8), Model.unnamed(6000, 16, renormalize=False), Model.unnamed(16_384, 4)]
+BIASED = [Model.unnamed(experts, 8, groups=Groups(1, 1, 1)) for experts in (256, 384)]
+NARROW = [Model.unnamed(*sizes) for sizes in [(64, 8, 16), (32, 4, 40), (128, 8, 72), (16, 2, 127), (64, 6, 200)]]
+EVERY_TYPE = [bfloat16, float16, float32]
 
 
 def grid(work, models, tokens, dtypes=(bfloat16,), **options):
@@ -51,15 +71,33 @@ ROWS = {
     "gate": GoalRow(
         "Gate, T >= 512", mostly_bfloat16("gate", [*SOFTMAX_MODELS, ODD], LARGE) + CANN_EXAMPLES, [Goal(20, 6)]
     ),
+    "other-gates": GoalRow("Gate, other shapes", grid("gate", OTHER_GATES, [2048, 16_384], EVERY_TYPE), [Goal(35, 12)]),
+    "many-experts": GoalRow("Gate, E >= 4096", grid("gate", MANY_EXPERTS, [512], EVERY_TYPE), [Goal(10, 8)]),
+    "biased": GoalRow("Biased gate", grid("gate", BIASED, [1, 64, 4096], [float32]), [Goal(), Goal(against="SGLang")]),
     "large-k": GoalRow("Gate, k > 16", grid("gate", LARGE_K, [64, 2048], [bfloat16, float32]), [Goal(4, 2)]),
     "small-gate": GoalRow("Gate, T <= 16", mostly_bfloat16("gate", SOFTMAX_MODELS, [1, 8, 16]), [Goal(1.5, 1)]),
     "grouped": GoalRow("Grouped gate, T >= 512", grid("gate", [DEEPSEEK], LARGE, [bfloat16, float32]), [Goal(20, 6)]),
-    "permute": GoalRow("Plan + permute", mostly_bfloat16("permute", [*EVERY_MODEL, ODD], ALL_SIZES), [Goal(2, 0.95)]),
+    "permute": GoalRow("Plan + permute", mostly_bfloat16("permute", [*EVERY_MODEL, ODD], ALL_SIZES), [Goal(2.5, 0.95)]),
     "unpermute": GoalRow(
         "Unpermute",
         mostly_bfloat16("unpermute", [*EVERY_MODEL, ODD], ALL_SIZES)
         + grid("unpermute_eighth", [GRANITE, QWEN3, DEEPSEEK], ALL_SIZES),
-        [Goal(2, 0.95)],
+        [Goal(2.4, 0.95)],
+    ),
+    "real-loop": GoalRow(
+        "Plan to unpermute, real loop",
+        grid(real_loop.WORK, [MIXTRAL, GRANITE, QWEN3], [32, 256, 2048])
+        + grid(real_loop.WORK, [QWEN15], [512], [float32]),
+        [Goal(2.5, 1.2)],
+    ),
+    "narrow": GoalRow(
+        "Rows of 16 to 200 values",
+        [
+            case
+            for work in ("permute_out", "unpermute")
+            for case in grid(work, NARROW, [1024, 16_384], [bfloat16, float32])
+        ],
+        [Goal(1.3, 0.95)],
     ),
     "permute-out": GoalRow("Permute into out", beyond_the_caches("permute_out"), [Goal(worst=0.85, against=COPY)]),
     "unpermute-out": GoalRow(
@@ -71,7 +109,7 @@ ROWS = {
         grid("path", [MIXTRAL, GRANITE, QWEN3], [64, 512, 4096], backward=True)
         + grid("path", [DEEPSEEK], [64, 512], backward=True)
         + grid("path", [QWEN3], [64, 512], [float32], backward=True),
-        [Goal(3, 1.5), Goal(against="embedding_bag")],
+        [Goal(3.5, 1.5), Goal(against="embedding_bag")],
     ),
     "decode": GoalRow(
         "Experts, T <= 32",
@@ -92,17 +130,32 @@ ROWS = {
 }
 
 
+def median_result(results):
+    return sorted(results, key=lambda result: result.ratio() or 0)[(len(results) - 1) // 2]
+
+
 def main(
     rows: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(ROWS)}. All by default.")] = None,
     compiled: Annotated[bool, typer.Option(help="Add the peers under torch.compile.")] = True,
     seconds: Annotated[float, typer.Option(min=0, help="Least time for each case.")] = 0.4,
+    runs: Annotated[int, typer.Option(min=1, help="Whole runs. Each case reports the one with its median ratio.")] = 1,
     output: Annotated[Path, typer.Option(help="Gets .json, .md and .png.")] = Path("benchmarks/results/cpu"),
 ):
     if unknown := set(rows or ()) - set(ROWS):
         raise typer.BadParameter(f"no row is called {', '.join(unknown)}; there are {', '.join(ROWS)}")
-    report = run([ROWS[name] for name in rows or ROWS], pytorch_peers(compiled) + INSTALLED, "cpu", seconds)
-    report.machine.update({peer.name: "not installed" for peer in PEERS if peer not in INSTALLED})
-    publish(report, output)
+    installed = expert_peers.INSTALLED + gate_peers.INSTALLED
+    peers, chosen = pytorch_peers(compiled) + installed, [ROWS[name] for name in rows or ROWS]
+
+    def measure_row(row):
+        if row is ROWS["real-loop"]:
+            return [real_loop.measure(case) for case in row.cases]
+        return run([row], peers, "cpu", seconds).rows[0][1]
+
+    every_run = [[measure_row(row) for row in chosen] for _ in range(runs)]
+    typical = [[*map(median_result, zip(*results, strict=True))] for results in zip(*every_run, strict=True)]
+    missing = {peer.name: "not available" for peer in expert_peers.PEERS + gate_peers.PEERS if peer not in installed}
+    machine = describe_machine(torch.device("cpu")) | missing | {"runs": runs}
+    publish(Report(machine, list(zip(chosen, typical, strict=True))), output)
 
 
 if __name__ == "__main__":

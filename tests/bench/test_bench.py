@@ -39,7 +39,13 @@ UNPERMUTE = Case("unpermute", PLAIN, 100, torch.float32)
 def test_every_pytorch_formulation_agrees_with_us(work):
     # Those meant for the compiler are checked uncompiled.
     peers = [peer._replace(compiled=False) for peer in pytorch_peers(compiled=True)]
-    for model in (PLAIN, PLAIN._replace(renormalize=False), GROUPED, Model.unnamed(48, 40, 64, 32)):
+    for model in (
+        PLAIN,
+        PLAIN._replace(renormalize=False),
+        GROUPED,
+        GROUPED._replace(groups=Groups(1, 1, 1)),
+        Model.unnamed(48, 40, 64, 32),
+    ):
         for backward in (False,) if work.endswith("_out") else (False, True):
             (result,) = measure(Case(work, model, 100, torch.float32, backward=backward), peers, CPU, 0)
             assert not result.left_out and result.ratio() > 0
@@ -113,7 +119,7 @@ def test_publishing_holds_a_row_to_its_goals_and_keeps_text_as_text(scripts, tmp
 def test_each_row_of_the_tables_has_cases_of_known_work(scripts, script):
     with mock.patch.dict(WORKLOADS):  # A script may add its own.
         for row in importlib.import_module(script).ROWS.values():
-            assert row.cases and {case.work for case in row.cases} <= set(WORKLOADS)
+            assert row.cases and {case.work for case in row.cases} <= {*WORKLOADS, "real loop"}
 
 
 def test_every_way_in_that_the_sweep_times_agrees_with_its_peers(scripts):
@@ -125,3 +131,10 @@ def test_every_way_in_that_the_sweep_times_agrees_with_its_peers(scripts):
         case = Case(work, model, 100, torch.float32, backward=work not in WITHOUT_GRADIENT)
         (result,) = measure(case, PEERS, CPU, 0, WAYS_IN)
         assert not result.left_out and result.ratio() > 0, case
+
+
+def test_the_real_loop_times_contenders_that_agree(scripts):
+    import real_loop
+
+    result = real_loop.measure(Case(real_loop.WORK, PLAIN, 40), steps=2)
+    assert set(result.seconds) == set(real_loop.CONTENDERS) and result.ratio() > 0

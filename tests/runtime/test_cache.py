@@ -1,4 +1,4 @@
-"""A call that finds itself prepared skips its checks of types and its dispatch. It must still behave as the first did."""
+"""A call that is prepared skips its checks of types and its dispatch. It must still behave as the first did."""
 
 import gc
 import weakref

@@ -103,9 +103,9 @@ def interrupted():
 
 
 def without_numbas_object_files():
-    from numba.core.codegen import CPUCodeLibrary
+    from numba.core.codegen import CodeLibrary
 
-    del CPUCodeLibrary._get_compiled_object
+    del CodeLibrary._get_compiled_object
     with warnings.catch_warnings(action="error", category=UserWarning):
         route_and_check()
 
@@ -167,6 +167,14 @@ def kernels():
             tensors[3:] = (at_page_end(x.mT).mT for x in tensors[3:])
         assert_experts(tensors)
     every_16_bit_value()
+
+
+def kernels_with_sixteen_lanes():
+    """AVX-512's vectors and masks, which LLVM can split for any processor."""
+    from moeroute.backends.cpu.jit import target
+
+    target.AVX512, target.NATIVE_LANES, target.REGISTERS = True, 16, 32
+    kernels()
 
 
 def every_16_bit_value():

@@ -67,6 +67,7 @@ class UnpermuteExecutor:
         check_unpermute(self._k, rows, index, probs, out)
         sizes = check_unpermute_sizes(self._k, *self._tensors, self._bounds)
         with contextlib.nullcontext() if self._backend is None else use_backend(self._backend):
+            sum_rows.compile(TopK(self._k), rows, index, probs, None, out)
             launch: Callable[..., Tensor] = sum_rows.prepare(TopK(self._k), rows, index, probs, None, out)
         if any(tensor.requires_grad for tensor in self._present):
             launch = torch.no_grad()(launch)

@@ -35,6 +35,12 @@ def softmax_sort(logits: Tensor, k: int, renormalize: bool) -> Pair:
     return _normalized(weights[..., :k], renormalize), ids[..., :k]
 
 
+def biased_topk(logits: Tensor, k: int, bias: Tensor, scale: float, **fixed: Any) -> Pair:
+    scores = logits.float().sigmoid()
+    _, ids = _top(scores.detach() + bias, k)
+    return _normalized(scores.gather(1, ids), True) * scale, ids
+
+
 def masked_groups(logits: Tensor, k: int, bias: Tensor, groups: Groups, scale: float, **fixed: Any) -> Pair:
     """The usual form: rate groups by `topk`, and mask the experts of those that lose."""
     scores = logits.float().sigmoid()

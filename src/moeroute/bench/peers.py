@@ -13,11 +13,14 @@ from moeroute.bench.workloads import Call, Peer, cann_gate_arguments, experts_ar
 
 Formulation = Callable[..., Any]
 _SORT_FROM_K = 17
+_SOFTMAX = (pytorch.softmax_topk, pytorch.topk_softmax, pytorch.softmax_sort)
+_BIASED = (pytorch.biased_topk,)
+_GROUPED = (pytorch.masked_groups, pytorch.gathered_groups)
 
 
 def _gate(formulation: Formulation, batch: Batch) -> Call | None:
-    grouped = formulation in (pytorch.masked_groups, pytorch.gathered_groups)
-    if grouped != (batch.model.groups is not None):
+    groups = batch.model.groups
+    if formulation not in (_SOFTMAX if groups is None else _BIASED if groups.keep == groups.count else _GROUPED):
         return None
     if formulation is pytorch.softmax_sort and batch.model.k < _SORT_FROM_K:
         return None
@@ -63,6 +66,7 @@ _UNPERMUTES = ["unpermute", "unpermute_out"]
 _EAGER_OR_COMPILED = [
     Peer("softmax+topk", ["gate"], partial(_gate, pytorch.softmax_topk)),
     Peer("topk+softmax", ["gate"], partial(_gate, pytorch.topk_softmax)),
+    Peer("biased topk", ["gate"], partial(_gate, pytorch.biased_topk)),
     Peer("masked groups", ["gate"], partial(_gate, pytorch.masked_groups)),
     Peer("gathered groups", ["gate"], partial(_gate, pytorch.gathered_groups)),
     Peer("own backward", ["path"], _path_with_own_backward),

@@ -101,17 +101,24 @@ class Operator(Generic[Spec, Metas, Arguments, Result]):
         return self._call(spec, *arguments, **none)
 
     def prepare(self, spec: Spec, /, *metas: Metas.args, **none: Metas.kwargs) -> Callable[Arguments, Result]:
-        """For a `@prepared` function to call, so that one look-up serves both its checks and this."""
+        """For a `@prepared` function to call, so that one look-up serves both its checks and this.
+
+        The back end is left until the first run, so that a call with wrong sizes does not wait for a compiler.
+        """
         described: Sequence[Any] = metas
         run: Callable[..., Any]
         if is_dynamo_compiling() or private.is_watched() or not all(m is None or m.is_plain for m in described):
             run = functools.partial(self._dispatch, spec)
-        elif needs_gradient(*described):
-            call = self._launch(forced.backend, spec, described), spec, _backend_for(forced.backend, spec, described)
-            run = functools.partial(self._differentiate, call)
-        else:
-            run = self._launch(forced.backend, spec, described)
+            return run
+        run = _deferred(functools.partial(self._launch, forced.backend, spec, described))
+        if needs_gradient(*described):
+            run = functools.partial(self._differentiate, (run, spec, _backend_for(forced.backend, spec, described)))
         return run
+
+    def compile(self, spec: Spec, /, *metas: Metas.args, **none: Metas.kwargs) -> None:
+        """Have the back end build now what the first run would."""
+        described: Sequence[Any] = metas
+        self._launch(forced.backend, spec, described)
 
     def _launch(self, chosen: str | None, spec: Any, metas: Sequence[Any]) -> Callable[..., Any]:
         def on(backend: str) -> Callable[..., Any]:
@@ -224,6 +231,17 @@ def operator(
 ) -> _Decorator:
     """Make an `Operator`. `flops` takes the tensors' shapes, for `FlopCounterMode`."""
     return _Decorator(name, sizes, derivative, flops)
+
+
+def _deferred(prepare: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+    """What `prepare()` returns, made on the first call. A partial is the cheapest function that can be redirected."""
+
+    def first_call(*arguments: Any) -> Any:
+        proxy.__setstate__((prepare(), (), None, None))
+        return proxy(*arguments)
+
+    proxy: Any = functools.partial(first_call)
+    return proxy
 
 
 def _count_flops(packet: Any, formula: Callable[..., int]) -> None:

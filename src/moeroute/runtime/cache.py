@@ -66,7 +66,7 @@ def forget() -> None:
 def prepared(
     prepare: Callable[..., Callable[Arguments, Result]], layouts: Sequence[Layout] | None = None
 ) -> Prepared[Arguments, Result]:
-    """Turn `prepare(options, *metas) -> run` into `call(options, *tensors, *others)`, which gives `run` all but the first.
+    """Turn `prepare(options, *metas) -> run` into `call(options, *tensors, *others)`, which ends in `run`.
 
     `layouts` are those of the tensors, and by default come from the annotations.
     """

@@ -173,7 +173,7 @@ def check_storage(name: str, tensor: Tensor) -> None:
 
 
 def check_readable(name: str, tensor: Tensor | None) -> None:
-    """`check_storage` for above the operators, where a tensor may be traced, or a wrapper with no storage of its own."""
+    """`check_storage` for above the operators, where a tensor may be traced, or a wrapper with no storage."""
     if tensor is not None and not is_dynamo_compiling() and is_plain(tensor):
         check_storage(name, tensor)
 

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import platform
 import subprocess
 import sys
 import threading
@@ -15,6 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import moeroute
 from moeroute import Groups
+from moeroute.backends import cpu
 from moeroute.backends.cpu.jit.cache import _loaded
 from moeroute.backends.cpu.launch import Kernel
 from moeroute.runtime import cache
@@ -23,6 +23,20 @@ from support import Inputs, allocating_with, assert_same_bits, each_dtype, guard
 from support.experts import experts_problem
 
 AVX2 = "+64bit,+avx,+avx2,+bmi,+bmi2,+cmov,+f16c,+fma,+lzcnt,+popcnt,+sse,+sse2,+sse3,+sse4.1,+sse4.2,+ssse3"
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+SHOWING = """
+from moeroute.backends.cpu.jit.debugging import show
+from moeroute.backends.cpu.jit.memory import load
+from moeroute.backends.cpu.jit.signature import Pointer
+from moeroute.backends.cpu.jit.values import F32
+
+def build():
+    def showing(part: int, parts: int, x: Pointer) -> None:
+        show("100% of x", load(F32, 2, x))
+        show("parts", parts)
+
+    return showing
+"""
 TARGETS = {
     "host": {},
     "generic": {"NUMBA_CPU_NAME": "generic"},
@@ -42,9 +56,22 @@ def run(scenario, **environment):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_on_each_target_with_inputs_at_the_end_of_a_page(target):
-    if target == "avx2" and (platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "DEFAULT"):
-        pytest.skip("this processor cannot run AVX2")
+    if target == "avx2" and not HAS_AVX512:
+        pytest.skip("this processor has AVX2 as its own target, or cannot run it")
     run("kernels", **TARGETS[target])
+
+
+@pytest.mark.skipif(HAS_AVX512, reason="this processor has sixteen lanes of its own")
+def test_every_kernel_with_sixteen_lanes(tmp_path):
+    run("kernels_with_sixteen_lanes", MOEROUTE_CACHE_DIR=tmp_path)
+
+
+def test_a_kernel_can_show_its_values(tmp_path, monkeypatch, capfd):
+    (tmp_path / "showing.py").write_text(SHOWING)
+    monkeypatch.setattr(cpu, "__path__", [*cpu.__path__, str(tmp_path)])
+    monkeypatch.setenv("MOEROUTE_CACHE_DIR", str(tmp_path))
+    Kernel("showing").bind("x")(1, torch.tensor([0.5, -2]))
+    assert capfd.readouterr().err == "100% of x: 0.5 -2\nparts: 1\n"
 
 
 def test_eight_threads_from_a_cold_cache(tmp_path):

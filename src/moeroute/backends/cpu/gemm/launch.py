@@ -13,7 +13,7 @@ from moeroute.runtime.metadata import Meta
 
 Maybe = Tensor | None
 Gemm = Callable[[Tensor, Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, int, int, int], None]
-"""Takes source, matrices, out, offsets, bias, row_to_slot, weights, the first and last row + 1, and all rows' number."""
+"""Takes source, matrices, out, offsets, bias, row_to_slot, weights, the first and last row + 1, and M in all."""
 
 _MATRIX_UNIT_ROWS = 16  # From this many rows per expert a matrix unit, which only PyTorch's matmul uses, is ahead.
 _HOST = llvm.get_host_cpu_features()

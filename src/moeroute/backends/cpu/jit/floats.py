@@ -154,7 +154,7 @@ def _set_float_mode(mode: Value) -> None:
 
 @traced
 def use_default_float_mode() -> Value:
-    """Keep subnormals and round to nearest. `torch.set_flush_denormal` reaches only some threads, and so some results."""
+    """Keep subnormals and round to nearest. `torch.set_flush_denormal` would reach some threads and not others."""
     mode = full(I64, 0, _DEFAULT_MODE)
     if target.ARM:
         mode = Value(call("llvm.aarch64.get.fpcr", I64.type))

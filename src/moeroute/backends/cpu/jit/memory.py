@@ -149,7 +149,7 @@ def read_index(array: Value, itemsize: Value, position: Any) -> Value:
 @traced
 def append(address: Value, values: Value, mask: Value) -> Value:
     """Store the chosen lanes side by side, and return their number. The rest of a vector's room may be overwritten."""
-    if target.AVX512:
+    if target.COMPRESS:
         lanes, count = LINE // values.kind.size, full(I64, 0, 0)
         for start in range(0, values.lanes, lanes):
             part, chosen = values[start : start + lanes], mask[start : start + lanes]

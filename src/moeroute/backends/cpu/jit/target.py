@@ -7,6 +7,7 @@ _enabled = {feature[1:] for feature in FEATURES.split(",") if feature.startswith
 X86 = TRIPLE.startswith("x86_64")
 ARM = TRIPLE.startswith(("aarch64", "arm64"))
 AVX512 = {"avx512f", "avx512bw", "avx512vl"} <= _enabled
+COMPRESS = AVX512
 AVX2 = "avx2" in _enabled
 BFLOAT16_DOT = AVX512 and "avx512bf16" in _enabled
 FLOAT16_CONVERSION = "f16c" in _enabled or ARM

@@ -1,4 +1,4 @@
-"""`gate_backward` for up to 16 choices. Each lane holds a token for the choices' arithmetic; a softmax's goes by row."""
+"""`gate_backward` for up to 16 choices. A lane holds a token for the choices' arithmetic; a softmax's goes by row."""
 
 from collections.abc import Callable
 from typing import Any

@@ -154,7 +154,7 @@ def _sum_by_lane(kind: Kind, size: int, rows: Any, maxima: Any, experts: int, st
 
 
 @inlined
-def sum_exp(kind: Kind, size: int, row: int, experts: int, row_max: float, stride: int) -> float:
+def sum_exp(kind: Kind, size: int, row: int, experts: int, row_max: float, stride: int) -> Any:
     """Of one row. Memory is otherwise idle meanwhile, so the row `stride` bytes on is fetched."""
     return full(F64, 0, total(_sum_by_lane(kind, size, (row,), full(F32, LANES, row_max), experts, _CHAINS, stride)))
 

@@ -64,7 +64,7 @@ def build(dtype: str, unit: int, units: int) -> Callable[..., None]:
 
     @traced
     def accumulate(sums: Sequence[Value], row: Value, weight: Any, last: Value) -> list[Value]:
-        values = []
+        values: list[Value] = []
         for address in addresses_in(row, last):
             values += split_pairs(load(I32, lanes, address)) if paired else [load_floats(kind, lanes, address)]
         return [fma(value, weight, partial) for value, partial in zip(values, sums, strict=True)]
