@@ -168,3 +168,10 @@ def test_second_derivatives_are_right_or_raise(inputs):
 def test_forward_mode_is_refused_rather_than_dropped(inputs):
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         gate(torch.autograd.forward_ad.make_dual(inputs.normal(3, 5), inputs.normal(3, 5)), 2)
+
+
+def test_a_nan_weight_of_any_payload_gives_nan_gradients(inputs):
+    plan, rows = make_plan(inputs.integers(0, 3, 2, 2), 3), inputs.normal(4, 300, dtype=torch.bfloat16).requires_grad_()
+    weights = inputs.tensor([[0x7FFFFFFF, -1], [0x7F800001, 0x7FFF8000]], torch.int32).view(torch.float32)
+    result = unpermute(rows, plan, weights)
+    assert result.isnan().all() and torch.autograd.grad(result, rows, torch.ones_like(result))[0].isnan().all()

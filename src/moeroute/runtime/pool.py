@@ -5,7 +5,9 @@ inside the garbage collector, so there is no lock: whoever pops a mapping from `
 """
 
 import ctypes
+import itertools
 import mmap
+import operator
 import os
 import sys
 import weakref
@@ -40,7 +42,7 @@ class _Mapping:
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
         self.start = -self.address % _HUGE_PAGE
         self.touched = 0  # At least what is resident, in whole huge pages.
-        self.is_reclaimable = False
+        self.is_reclaimable, self.idle_since = False, 0
         self.advise(mmap.MADV_HUGEPAGE, 0, capacity)
 
     def advise(self, advice: int, begin: int, end: int) -> bool:
@@ -51,7 +53,9 @@ class _Mapping:
         return True
 
 
-_idle: dict[int, _Mapping] = {}  # By id, oldest first.
+_idle: dict[int, _Mapping] = {}  # By id.
+_clock = itertools.count()
+_IDLE_SINCE = operator.attrgetter("idle_since")
 _leases: dict[int, tuple[weakref.ref[memoryview], _Mapping, Any]] = {}  # By the id of the weak reference.
 
 
@@ -74,8 +78,8 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, size: int, companion: Any 
 
 
 def _take(capacity: int) -> _Mapping | None:
-    for key, mapping in reversed(_idle.copy().items()):  # The latest is the likeliest to be in the caches.
-        if mapping.capacity == capacity and _idle.pop(key, None) is not None:
+    for mapping in _latest_first():  # The latest is the likeliest to be in the caches.
+        if capacity <= mapping.capacity <= 2 * capacity and _claim(mapping):
             return mapping
     try:
         return _Mapping(capacity)
@@ -85,19 +89,31 @@ def _take(capacity: int) -> _Mapping | None:
 
 
 def _give_back(lease: weakref.ref[memoryview]) -> None:
-    _, mapping, _ = _leases.pop(id(lease))
-    others = _idle.copy()
-    kept = sum(other.touched for other in others.values() if not other.is_reclaimable)
-    mapping.is_reclaimable = kept + mapping.touched > _KEPT_BYTES
-    if mapping.touched > MOST_IDLE_BYTES:
+    _, returned, _ = _leases.pop(id(lease))
+    if returned.touched > MOST_IDLE_BYTES:
         return
-    if mapping.is_reclaimable and not mapping.advise(mmap.MADV_FREE, 0, mapping.touched):
-        return
-    _idle[id(mapping)] = mapping
-    excess = mapping.touched + sum(other.touched for other in others.values()) - MOST_IDLE_BYTES
-    for key, other in others.items():
-        if excess > 0 and _idle.pop(key, None) is not None:
-            excess -= other.touched
+    returned.is_reclaimable, returned.idle_since = False, next(_clock)
+    _idle[id(returned)] = returned
+    idle = kept = 0
+    for mapping in _latest_first():
+        idle += mapping.touched
+        if idle > MOST_IDLE_BYTES:
+            _claim(mapping)  # And so unmap it.
+        elif mapping.is_reclaimable:
+            continue
+        elif kept + mapping.touched <= _KEPT_BYTES:
+            kept += mapping.touched
+        elif _claim(mapping) and mapping.advise(mmap.MADV_FREE, 0, mapping.touched):
+            mapping.is_reclaimable = True
+            _idle[id(mapping)] = mapping
+
+
+def _latest_first() -> list[_Mapping]:
+    return sorted(_idle.copy().values(), key=_IDLE_SINCE, reverse=True)
+
+
+def _claim(mapping: _Mapping) -> bool:
+    return _idle.pop(id(mapping), None) is not None
 
 
 def erase(tensor: Tensor, first_row: int) -> None:

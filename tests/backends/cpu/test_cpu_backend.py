@@ -1,6 +1,5 @@
 """What is particular to the CPU kernels: other processors, the cache, threads and forks, and memory."""
 
-import itertools
 import os
 import subprocess
 import sys
@@ -240,18 +239,17 @@ def test_a_softmax_keeps_the_terms_that_are_each_lost_beside_the_largest(experts
 
 
 @each_dtype
-def test_short_rows_of_every_length(dtype, monkeypatch, one_thread):
-    inputs, lengths = Inputs("cpu"), [1, 2, 3, 7, 16, 31, 33, 64, 65, 97, 200, 256, 257]
-    plan, weights = moeroute.make_plan(inputs.integers(-1, 8, 150, 3), 8, align=2), inputs.normal(150, 3)
-    for scattered_bytes, hidden in itertools.product([0, 2**30], lengths):
-        monkeypatch.setattr("moeroute.backends.cpu.routing.permute._SCATTERED_BYTES", scattered_bytes)
+def test_short_rows_of_every_length(dtype, one_thread):
+    inputs = Inputs("cpu")
+    sizes = [(150, hidden) for hidden in (1, 2, 3, 7, 16, 31, 33, 64, 65, 97, 200, 256, 257)]
+    for count, hidden in [*sizes, (2500, 97), (8000, 200)]:  # Larger calls go another way.
         with guard_outputs():
-            tokens = inputs.normal(150, hidden, dtype=dtype)
+            plan, weights = moeroute.make_plan(inputs.integers(-1, 8, count, 3), 8, align=2), inputs.normal(count, 3)
+            tokens = inputs.normal(count, hidden, dtype=dtype)
             rows = moeroute.permute(tokens, plan)
             assert_same_bits(rows, formulas.permute(tokens, plan.row_to_slot, 3))
-            assert accuracy.judge_unpermute(
-                moeroute.unpermute(rows, plan, weights), rows, plan.slot_to_row, weights
-            ).passed
+            result = moeroute.unpermute(rows, plan, weights)
+            assert accuracy.judge_unpermute(result, rows, plan.slot_to_row, weights).passed
 
 
 @pytest.mark.parametrize("k", [1, 16, 17, 33, 1024])

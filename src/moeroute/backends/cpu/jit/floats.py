@@ -71,10 +71,11 @@ def narrow(kind: Kind, value: Value) -> Value:
     return (magnitude | ((value.view(I32) >> 16) & 0x8000)).to(I16)
 
 
-def _round_to_high_half(value: Value) -> Value:
-    # The processor's own bfloat16 conversion flushes subnormals.
+def _round_to_high_half(value: Value, has_short_nans: bool = False) -> Value:
+    """The processor's own bfloat16 conversion flushes subnormals. A NaN whose low half is 0 needs no care."""
     bits = value.view(I32)
-    return where(value != value, 0x7FC00000, bits + 0x7FFF + ((bits >> 16) & 1))
+    rounded = bits + 0x7FFF + ((bits >> 16) & 1)
+    return rounded if has_short_nans else where(value != value, 0x7FC00000, rounded)
 
 
 @traced
@@ -106,13 +107,14 @@ def split_words(kind: Kind, words: Value) -> list[Value]:
     return split_pairs(words) if kind is BF16 else [words.view(F32)]
 
 
-def join_pairs(even: Value, odd: Value) -> Value:
-    return _round_to_high_half(even).unsigned_shift(16) | (_round_to_high_half(odd) & _HIGH_HALF)
+def join_pairs(even: Value, odd: Value, has_short_nans: bool = False) -> Value:
+    low, high = (_round_to_high_half(half, has_short_nans) for half in (even, odd))
+    return low.unsigned_shift(16) | (high & _HIGH_HALF)
 
 
-def join_line(kind: Kind, vectors: Sequence[Value]) -> Value:
+def join_line(kind: Kind, vectors: Sequence[Value], has_short_nans: bool = False) -> Value:
     if kind is BF16:
-        return join_pairs(*vectors).view(I16)
+        return join_pairs(vectors[0], vectors[1], has_short_nans).view(I16)
     return concatenate([narrow(kind, vector) for vector in vectors])
 
 

@@ -8,20 +8,17 @@ from moeroute.backends.protocol import PermuteLaunch
 from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots
 
 _SHORT_ROW = 13 * LINE  # Each number of lines is a kernel.
-_SCATTERED_BYTES = 8 << 20  # From here on, short rows are better read at random than written so.
 
 
 def permute(k: int, tokens: Rows, index: Slots, row_to_slot: Flat | None, offsets: Fixed | None) -> PermuteLaunch:
     row_size, slot_work = tokens.shape[1] * tokens.itemsize, SLOT_BYTES * k
-    # Each kernel has a second method, for calls that move at least `large` bytes.
     if row_size <= _SHORT_ROW:
-        code, method = Kernel("routing.kernels.permute_short", *in_units(row_size, LINE)), "by_row"
-        large = 0 if row_size <= LINE else _SCATTERED_BYTES
+        code = Kernel("routing.kernels.permute_short", *in_units(row_size, LINE))
     else:
-        code, method, large = Kernel("routing.kernels.permute"), "streaming", STREAMING_BYTES
+        code = Kernel("routing.kernels.permute")
     kernel = code.bind(
         "tokens index row_to_slot offsets out",
-        f"count start stop {method}",
+        "count start stop streaming",
         stride=tokens.row_stride * tokens.itemsize,
         row_size=row_size,
         itemsize=index.itemsize,
@@ -41,6 +38,6 @@ def permute(k: int, tokens: Rows, index: Slots, row_to_slot: Flat | None, offset
     ) -> None:
         size = (count + end - start) * row_size
         threads = parts(size + count * slot_work, BYTES_PER_THREAD)
-        kernel(threads, tokens, index, row_to_slot, offsets, out, count, start, end, size >= large)
+        kernel(threads, tokens, index, row_to_slot, offsets, out, count, start, end, size >= STREAMING_BYTES)
 
     return launch

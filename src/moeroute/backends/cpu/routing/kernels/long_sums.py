@@ -9,12 +9,13 @@ from typing import Any
 
 from moeroute.backends.cpu.jit.floats import join_line, load_line
 from moeroute.backends.cpu.jit.memory import load, prefetch, read, store, stream
-from moeroute.backends.cpu.jit.target import NATIVE_LANES
+from moeroute.backends.cpu.jit.target import AVX512, NATIVE_LANES
 from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.values import F32, I64, Kind, Value, branch, fma, full
 from moeroute.backends.cpu.limits import LINE, PREFETCH_BYTES, TERM_BYTES, TERMS_AHEAD
 
-# From memory, 16-bit rows come a quarter faster two at a time than all k side by side. The sums wait on the stack.
+# From memory, 16-bit rows come a quarter faster two at a time than all k side by side on Zen 5, with the sums waiting on
+# the stack. With narrower vectors, as on Zen 3, carrying the sums costs more than that gains.
 _PASS_BYTES = 2 * TERM_BYTES
 CARRIED_COLUMNS = 4096
 
@@ -97,7 +98,7 @@ def build_long_sum(kind: Kind) -> Callable[..., None]:
         out: int, first: int, last: int, row_size: int, left: int, right: int, streaming: int, carried: int
     ) -> None:
         """The bytes from `left` to `right` of one token. `carried` has room for CARRIED_COLUMNS sums."""
-        in_passes = size == 2 and streaming != 0 and row_size <= CARRIED_COLUMNS * size
+        in_passes = AVX512 and size == 2 and streaming != 0 and row_size <= CARRIED_COLUMNS * size
         span, earlier, onward = (left, right, streaming != 0 and (out | row_size) & (LINE - 1) == 0), 0, carried
         while onward:
             onward = carried if in_passes and last - first > _PASS_BYTES else 0

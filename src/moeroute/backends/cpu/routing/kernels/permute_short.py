@@ -12,6 +12,8 @@ from moeroute.backends.cpu.jit.values import I8, I32, Value
 from moeroute.backends.cpu.limits import LINE
 from moeroute.backends.cpu.routing.kernels.rows import rows_to_write, zero_unused_rows
 
+# Going by row makes the writes one stream, but reads each token k times. Between these sizes going by token is quicker.
+_SCATTERED_BYTES = 1 << 20, 8 << 20
 _ROWS_AHEAD = 16
 
 
@@ -51,12 +53,14 @@ def build(unit: int, units: int) -> Callable[..., None]:
         offsets: OptionalPointer,
         experts: int,
         out: Pointer,
-        by_row: int,
+        streaming: int,
     ) -> None:
+        """Takes what the kernel for long rows does, but always writes through the caches."""
         if not row_size:
             return
         rows, slots = rows_to_write(stop - start, offsets, experts), count * k
-        if by_row and row_to_slot:  # The writes are one stream, but each token is read k times.
+        is_large = rows * row_size >= _SCATTERED_BYTES[1]
+        if row_to_slot and (units == 1 or is_large or rows * row_size < _SCATTERED_BYTES[0]):
             shift = 31
             while 1 << (shift - 31) < k:
                 shift += 1
@@ -64,7 +68,7 @@ def build(unit: int, units: int) -> Callable[..., None]:
             last = (part + 1) * rows // parts
             for row in range(part * rows // parts, last):
                 slot = read(I32, row_to_slot, row)
-                if units > 1:
+                if units > 1 and is_large:
                     prefetch_row(
                         tokens
                         + (read(I32, row_to_slot, min(row + _ROWS_AHEAD, last - 1)) * reciprocal >> shift) * stride

@@ -1,6 +1,7 @@
 """Both gradients of unpermute in one pass. Going by token reads each incoming gradient from memory once."""
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,12 +33,13 @@ def build(dtype: str) -> Callable[..., None]:
     ) -> list[Value]:
         """Add `lines` of grad * row to `dots`, and write weight * grad unless its address is 0."""
         grad, row, grad_row, weight = slot
+        weight = where(weight != weight, math.nan, weight)  # So that any NaN in the product is a short one.
         starts = [offset + line * LINE for line in range(lines)]
         grads = [load_line(kind, grad + start, count) for start in starts]
 
         def write_all(put: Callable[..., None], *count: Any) -> None:
             for start, line in zip(starts, grads, strict=True):
-                put(grad_row + start, join_line(kind, [x * weight for x in line]), *count)
+                put(grad_row + start, join_line(kind, [x * weight for x in line], has_short_nans=True), *count)
 
         factors = [x for start in starts for x in load_line(kind, row + start, count)]
         added = [fma(*terms) for terms in zip(itertools.chain(*grads), factors, dots, strict=False)]
