@@ -14,8 +14,8 @@ from moeroute.backends.cpu.jit.tracing import inlined, traced
 from moeroute.backends.cpu.jit.values import F32, I64, Kind, Value, branch, fma, full
 from moeroute.backends.cpu.limits import LINE, PREFETCH_BYTES, TERM_BYTES, TERMS_AHEAD
 
-# From memory, 16-bit rows come a quarter faster two at a time than all k side by side on Zen 5, with the sums waiting on
-# the stack. With narrower vectors, as on Zen 3, carrying the sums costs more than that gains.
+# From memory, 16-bit rows come a quarter faster two at a time than all k side by side on Zen 5, with the sums waiting
+# on the stack. With narrower vectors, as on Zen 3, carrying the sums costs more than that gains.
 _PASS_BYTES = 2 * TERM_BYTES
 CARRIED_COLUMNS = 4096
 
