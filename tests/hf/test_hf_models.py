@@ -303,3 +303,37 @@ def test_a_norm_after_the_experts_gets_each_rows_expert(device):
     experts.has_post_expert_norm = True
     experts._apply_post_expert_norm = norm = lambda rows, ids: nn.functional.rms_norm(rows, [32]) * gains[ids]
     assert_serves(experts, arguments, experts._apply_gate, norm)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_bfloat16_gives_the_same_bits_with_and_without_gradients(device, family):
+    model = tiny_model(family, device).bfloat16()
+    hf.patch(model)
+    with torch.no_grad():
+        inferred = model(prompt(device)).logits
+    assert torch.equal(model(prompt(device)).logits, inferred)
+
+
+def test_an_activation_whose_forward_was_replaced_is_called():
+    model = tiny_model("mixtral")
+    for layer in model.model.layers:
+        layer.mlp.experts.act_fn.forward = torch.tanh
+    expected = output_and_gradients(model)
+    hf.patch(model)
+    assert_matches(output_and_gradients(model), expected)
+
+
+def test_experts_that_only_report_a_floating_type_are_refused():
+    class Packed(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            raise NotImplementedError(func)
+
+    model = tiny_model("mixtral")
+    experts = model.model.layers[-1].mlp.experts
+    shape = experts.down_proj.shape
+    del experts.down_proj
+    experts.down_proj = torch.Tensor._make_wrapper_subclass(Packed, shape)
+    with pytest.raises(ArgumentError, match=r"down_proj is quantised \(Packed\)"):
+        hf.patch(model)
+    assert not any(isinstance(module, FusedRouter) for module in model.modules())

@@ -244,3 +244,38 @@ def test_a_router_weight_of_the_wrong_shape():
     layer.router_weight.data = torch.zeros(8, 4)
     with pytest.raises(ArgumentError, match="router_weight must be of shape"):
         layer(torch.zeros(2, 16))
+
+
+def test_reentrant_checkpointing_changes_no_bit_in_bfloat16(device):
+    model = torch.nn.Sequential(*(make_layer(device=device, dtype=torch.bfloat16) for _ in range(2)))
+    x, grad = batch(300, device=device, dtype=torch.bfloat16)
+
+    def step(forward):
+        model.zero_grad()
+        output = forward(x.detach().requires_grad_())
+        output.backward(grad)
+        return output, *(weight.grad for weight in model.parameters())
+
+    assert all(map(torch.equal, step(lambda x: checkpoint(model, x, use_reentrant=True)), step(model)))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap_and_per_sample_gradients_match_a_loop(device):
+    layer, x = make_layer(device=device), batch(12, device=device)[0].view(3, 4, 16)
+    assert_matches(torch.vmap(layer)(x), torch.stack([layer(sample) for sample in x]))
+    gradient = torch.func.grad(
+        lambda weights, sample: torch.func.functional_call(layer, weights, sample).square().sum()
+    )
+    per_sample = torch.vmap(gradient, (None, 0))(dict(layer.named_parameters()), x)
+    for position, sample in enumerate(x):
+        expected = torch.autograd.grad(layer(sample).square().sum(), list(layer.parameters()))
+        assert_matches(
+            {name: value[position] for name, value in per_sample.items()}, dict(zip(per_sample, expected, strict=True))
+        )
+
+
+def test_a_layer_exported_without_gradients_can_still_learn(device):
+    layer, data = make_layer(device=device), batch(9, device=device)
+    with torch.no_grad():
+        exported = torch.export.export(copy.deepcopy(layer), (data[0].clone(),)).module()
+    assert_matches(run_layer(exported, *data), run_layer(layer, *data))

@@ -102,7 +102,11 @@ BAD_VALUES = {
     "expert_load": {"expert_ids": [ones(3, 2)], "num_experts": [0, 65_537]},
     "load_balancing_loss": {"logits": [ids(3, 8)], "expert_ids": [ids(2, 2), ids(3)], "scoring": ["tanh"]},
     "z_loss": {"logits": [ones(())], "mask": [flags(2), ones(3)]},
-    "update_selection_bias": {"bias": [ids(8), ones(1, 8)], "load": [ids(7)], "rate": [nan, "1"]},
+    "update_selection_bias": {
+        "bias": [ids(8), ones(1, 8), ones(8).bfloat16(), ones(8).half()],
+        "load": [ids(7)],
+        "rate": [nan, "1"],
+    },
 }
 # Faults that lie in a combination or a limit, and what the message says.
 BAD_CALLS = [

@@ -187,3 +187,25 @@ def test_float64_has_an_exact_gradient():
         for x in experts_problem(Inputs("cpu"), 4, 2, 2, 3, 2)
     ]
     assert torch.autograd.gradcheck(moeroute.apply_experts, tensors)
+
+
+@pytest.mark.parametrize("learner", [0, 2, 3, 4])
+def test_each_gradient_is_the_same_when_it_is_the_only_one(inputs, learner):
+    tensors = list(experts_problem(inputs, 9, 3, 2, 24, 20))
+    expected = with_gradients(apply_experts, tensors, tensors[0])[1 + learner - (learner > 0)]
+    tensors[learner] = tensors[learner].detach().requires_grad_()
+    assert_same_bits(torch.autograd.grad(apply_experts(*tensors), tensors[learner], tensors[0].detach())[0], expected)
+
+
+def test_only_the_input_and_the_pre_activations_are_saved(inputs):
+    tensors, saved = experts_problem(inputs, 9, 3, 2, 24, 20), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+        apply_experts(*(x.requires_grad_(x.is_floating_point()) for x in tensors))
+    assert saved == [*(x.shape for x in tensors), (18, 40)]
+
+
+def test_a_second_derivative_raises(inputs):
+    tokens, *others = experts_problem(inputs, 4, 3, 2, 16, 16)
+    (first,) = torch.autograd.grad(apply_experts(tokens.requires_grad_(), *others).sum(), tokens, create_graph=True)
+    with pytest.raises(RuntimeError, match="derivative"):
+        (first.square().sum() + tokens.sum()).backward()

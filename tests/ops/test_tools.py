@@ -17,8 +17,8 @@ from support import assert_same_bits
 from support.everything import everything, training_step
 
 FORWARD = {"route", "permute", "gate_with_rows", "sort_and_permute", "gate", "make_plan", "count_slots", "unpermute"}
-FORWARD |= {"sort_slots", "router_loss", "router_logits", "gated_experts", "unpermute_with_addends", "grouped_linear"}
-BACKWARD = {"gate_backward", "unpermute_backward", "router_loss_backward", "grouped_outer"}
+FORWARD |= {"sort_slots", "router_loss", "router_logits", "gated_experts", "unpermute_with_addends"}
+BACKWARD = {"gate_backward", "unpermute_backward", "router_loss_backward", "grouped_outer", "grouped_linear"}
 
 
 def test_the_profiler_has_an_event_for_each_call():

@@ -6,6 +6,7 @@ import torch
 
 import moeroute
 from moeroute.verify import accuracy, formulas
+from support import assert_same_bits
 
 FEWEST_FOR_A_MEAN = 8
 """A value is rounded several times, so only on average is its error below t. Fewer distinct ones have only MARE."""
@@ -61,8 +62,8 @@ def assert_experts_and_gradients(tensors, incoming, activation="silu", norm=2):
     """The same with and without gradients, at any size: a short row, or one of a gradient, can cancel as a whole."""
     ours, formula = (partial(source.apply_experts, activation=activation) for source in (moeroute, formulas))
     dtype, inferred, trained = tensors[0].dtype, ours(*tensors), with_gradients(ours, tensors, incoming)
-    assert inferred.dtype == trained[0].dtype == dtype
+    assert inferred.dtype == dtype
+    assert_same_bits(trained[0], inferred)
     exact, terms = with_gradients(formula, in_float64(tensors), incoming), term_sizes(tensors, incoming, norm)
-    assert_by_row(inferred, exact[0], terms[0])
     for parts in zip(trained, exact, terms, strict=True):
         assert_by_row(*parts, dtype)

@@ -251,6 +251,11 @@ class RouterLogitsLaunch(Protocol):
         """out = tokens @ weight.T, computed in the dtype of `out`, which is float32 unless either is float64."""
 
 
+class ExpertsSpec(NamedTuple):
+    activation: str
+    keeps_pre_activations: bool
+
+
 class ExpertsLaunch(Protocol):
     def __call__(
         self,
@@ -261,8 +266,13 @@ class ExpertsLaunch(Protocol):
         slot_to_row: Tensor,
         row_to_slot: Tensor,
         offsets: Tensor,
+        pre_activations: Tensor | None,
     ) -> Tensor:
-        """The result of `moeroute.apply_experts`, given the plan."""
+        """The result of `moeroute.apply_experts`, given the plan.
+
+        Where the spec keeps them, `pre_activations` [R, 2I] gets the first product, up to the last run. That changes no
+        bit of the result.
+        """
 
 
 class Backend(Protocol):
@@ -313,5 +323,5 @@ class Backend(Protocol):
     def router_logits(self, tokens: Rows, weight: Strided) -> RouterLogitsLaunch: ...
 
     def gated_experts(
-        self, activation: str, tokens: Rows, weights: Slots, gate_up: Strided, down: Strided
+        self, spec: ExpertsSpec, tokens: Rows, weights: Slots, gate_up: Strided, down: Strided
     ) -> ExpertsLaunch: ...

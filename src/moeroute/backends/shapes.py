@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from moeroute.backends.protocol import ExpertsLaunch, GroupedLinearLaunch
+from moeroute.backends.protocol import ExpertsLaunch, ExpertsSpec, GroupedLinearLaunch
 from moeroute.runtime.memory import Allocator
 from moeroute.runtime.metadata import Fixed, Rows, Slots, Strided
 
@@ -28,5 +28,7 @@ def grouped_linear(rows: Rows, matrices: Strided, bias: Fixed | None) -> Grouped
     return lambda rows, matrices, bias, offsets: rows.new_empty(rows.shape[0], matrices.shape[1])
 
 
-def gated_experts(activation: str, tokens: Rows, weights: Slots, gate_up: Strided, down: Strided) -> ExpertsLaunch:
-    return lambda tokens, weights, gate_up, down, slot_to_row, row_to_slot, offsets: tokens.new_empty(tokens.shape)
+def gated_experts(spec: ExpertsSpec, tokens: Rows, weights: Slots, gate_up: Strided, down: Strided) -> ExpertsLaunch:
+    return lambda tokens, weights, gate_up, down, slot_to_row, row_to_slot, offsets, pre_activations: tokens.new_empty(
+        tokens.shape
+    )

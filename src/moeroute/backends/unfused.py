@@ -1,11 +1,10 @@
 """Launches made of a back end's simpler ones, for where it has nothing better."""
 
-import functools
 from collections.abc import Callable
 
 from torch import Tensor, int32
-from torch.nn import functional
 
+from moeroute.backends.activations import gated_activation
 from moeroute.backends.protocol import (
     Addends,
     ExpertsLaunch,
@@ -18,18 +17,6 @@ from moeroute.backends.protocol import (
 )
 from moeroute.runtime.memory import allocator
 from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots, Strided, contiguous
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-}
-
-
-def gated_activation(activation: str, rows: Tensor) -> Tensor:
-    gate, up = rows.chunk(2, -1)
-    return _ACTIVATIONS[activation](gate) * up
 
 
 def route(gate: GateLaunch, make_plan: PlanLaunch) -> RouteLaunch:
@@ -74,12 +61,15 @@ def gated_experts(
         slot_to_row: Tensor,
         row_to_slot: Tensor,
         offsets: Tensor,
+        pre_activations: Tensor | None,
     ) -> Tensor:
         # Reading the offsets is free on a CPU, and most rows are unused on a rank with few experts.
         count, used = tokens.shape[0], int(offsets[-1:].sum()) if offsets.is_cpu else row_to_slot.shape[0]
         rows, out = new_rows(used), new_rows(count)
         scatter(count, 0, used, tokens, slot_to_row, None, None, rows)
         rows = first(rows, gate_up, None, offsets)
+        if pre_activations is not None:
+            pre_activations[:used] = rows
         rows = gated_activation(activation, rows)
         combine(count, 0, used, second(rows, down, None, offsets), slot_to_row, weights, out)
         return out

@@ -77,7 +77,7 @@ def activation_of(module: Any) -> str | Callable[[Tensor], Tensor]:
     if function is functional.silu:
         return "silu"
     name = _ACTIVATION_NAMES.get(type(function))
-    if name is None or may_have_forward_hooks(function):
+    if name is None or "forward" in vars(function) or may_have_forward_hooks(function):
         return private.gate_of(module)
     return name
 

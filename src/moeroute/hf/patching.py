@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from moeroute.hf import private, routers
@@ -97,10 +97,17 @@ def _servable_experts(model: nn.Module) -> Iterator[str]:
         raise ArgumentError(f"{refusal}: it has no experts that use transformers' experts interface")
     for name, module in experts.items():
         for projection in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
-            dtype = getattr(getattr(module, projection, None), "dtype", None)
-            if dtype not in FLOATING.members:
-                raise ArgumentError(f"{refusal}: {name}.{projection} is quantised ({dtype}); load it dequantised")
+            if (stored_as := _quantised_type(getattr(module, projection, None))) is not None:
+                raise ArgumentError(f"{refusal}: {name}.{projection} is quantised ({stored_as}); load it dequantised")
         yield name
+
+
+def _quantised_type(weight: Any) -> str | None:
+    """torchao's tensors and their like report a floating dtype, and keep their values in other tensors."""
+    if (dtype := getattr(weight, "dtype", None)) not in FLOATING.members:
+        return str(dtype)
+    is_wrapper = type(weight).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return type(weight).__name__ if is_wrapper and not hasattr(weight, "device_mesh") else None  # FSDP gathers its own.
 
 
 def _select_moeroute(model: nn.Module) -> None:

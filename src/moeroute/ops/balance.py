@@ -87,6 +87,8 @@ def update_selection_bias(bias: Tensor, load: Tensor, rate: float) -> None:
     shape = check_tensor("bias", bias, FLOATING)
     if len(shape) != 1:
         raise invalid("bias", "of shape [E]", list(shape))
+    if bias.itemsize < 4:
+        raise invalid("bias", "float32 or float64, since 16 bits would round the updates away", bias.dtype)
     check_shape("load", load, _REAL, shape, bias)
     rate = check_number("rate", rate)
     check_readable("bias", bias)
@@ -95,7 +97,7 @@ def update_selection_bias(bias: Tensor, load: Tensor, rate: float) -> None:
     load = load.detach().to(widest_float(load)) if load.is_floating_point() else load.long()
     direction = torch.sub(load.sum(), load, alpha=shape[0]).sign_()
     target = bias.detach() if bias.requires_grad else bias
-    target.add_(direction if bias.itemsize > 2 else direction.float(), alpha=rate)
+    target.add_(direction, alpha=rate)
 
 
 def _save_loss(ctx: Any, tensors: Sequence[Maybe], outputs: Sequence[Tensor]) -> None:

@@ -64,11 +64,11 @@ class Derivative(NamedTuple):
     backward: Callable[..., tuple[Tensor | None, ...]]
 
 
-def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+def refuse_second_derivative(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     raise NotImplementedError("moeroute's backward kernels have no derivative of their own")
 
 
-NO_DERIVATIVE = Derivative(lambda *_: None, _refuse_second_derivative)
+NO_DERIVATIVE = Derivative(lambda *_: None, refuse_second_derivative)
 
 
 class Operator(Generic[Spec, Metas, Arguments, Result]):

@@ -1,24 +1,20 @@
 """The experts between gate and output: fused where that is possible, and otherwise step by step."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from moeroute.backends.protocol import ACTIVATIONS, Backend, PlanSpec
-from moeroute.backends.unfused import gated_activation
-from moeroute.ops.dispatch import operator
-from moeroute.ops.permute import scatter_rows
-from moeroute.ops.plan import Plan, plan_allocator, sort_by_expert
+from moeroute.backends.activations import gated_activation
+from moeroute.backends.protocol import ACTIVATIONS, ExpertsSpec
+from moeroute.ops.gated_experts import SortedRows, gated_experts
 from moeroute.ops.projection import Projection, project
-from moeroute.ops.unpermute import TopK, sum_rows
 from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     FLOATING,
     INTEGER,
     MAX_EXPERTS,
-    MAX_INDEX,
     check_choice,
     check_int,
     check_matrix,
@@ -114,8 +110,10 @@ def _prepare_experts(
             raise invalid(label, f"{tokens.dtype} like the tokens", meta.dtype)
     fused = None
     is_simple = name is not None and not has_after and up_bias is None and down_bias is None
-    if is_simple and not casts and not needs_gradient(tokens, weights, up, down):
-        fused = _gated_experts.prepare(_Activation(name), tokens, ids, weights, up, down)
+    if is_simple and not casts:
+        fused = gated_experts.prepare(
+            ExpertsSpec(name, needs_gradient(tokens, weights, up, down)), tokens, ids, weights, up, down
+        )
 
     def run(
         tokens: Tensor,
@@ -132,7 +130,7 @@ def _prepare_experts(
         if weights.shape != ids.shape:
             raise wrong_shape("weights", weights, ids.shape)
         if fused is not None:
-            return fused(tokens, ids, weights, up, down)
+            return fused(tokens, ids, weights, up, down)[0]
         if not casts:
             return _step_by_step(
                 tokens, ids, weights, Projection(up, up_bias), Projection(down, down_bias), activation, after
@@ -184,12 +182,9 @@ def _step_by_step(
     activation: Activation,
     after: MaybeFunction,
 ) -> Tensor:
-    plan = Plan._make(sort_by_expert(PlanSpec(0, up.weight.shape[0]), ids, MAX_INDEX))
-    if tokens.is_cpu and type(plan.offsets) is Tensor and not torch.compiler.is_compiling():
-        plan = plan.trim()  # Free on a CPU, and most rows are unused on a rank with few experts.
-    (slot_to_row, row_to_slot, _, offsets), (count, k) = plan, ids.shape
-    used = row_to_slot.shape[0]
-    rows = project(scatter_rows(TopK(k), tokens, slot_to_row, row_to_slot, offsets, None, count, 0, used), up, offsets)
+    rows_of = SortedRows(ids, up.weight.shape[0])
+    used, offsets = rows_of.count, rows_of.plan.offsets
+    rows = project(rows_of.scatter(tokens), up, offsets)
     if isinstance(activation, str):
         rows = gated_activation(activation, rows)
     else:
@@ -199,24 +194,4 @@ def _step_by_step(
     if after is not None:
         rows = after(rows).to(tokens.dtype)
         check_shape("the experts' output", rows, None, (used, tokens.shape[1]), tokens)
-    return sum_rows(TopK(k), rows, slot_to_row, weights, row_to_slot, None, count, 0, used)
-
-
-class _Activation(NamedTuple):
-    activation: str
-
-
-@operator("gated_experts", flops=lambda tokens, ids, weights, gate_up, down: 6 * ids[0] * ids[1] * down[1] * down[2])
-def _gated_experts(
-    backend: Backend, spec: _Activation, tokens: Rows, ids: Slots, weights: Slots, gate_up: Strided, down: Strided
-) -> Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]:
-    planning = PlanSpec(0, down.shape[0])
-    make_plan, new_plan = backend.make_plan(planning, ids), plan_allocator(backend, planning, ids.device, ids.shape[1])
-    launch = backend.gated_experts(spec.activation, tokens, weights, gate_up, down)
-
-    def run(tokens: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        slot_to_row, row_to_slot, counts, offsets = new_plan(ids.shape[0], MAX_INDEX)
-        make_plan(MAX_INDEX, ids, slot_to_row, row_to_slot, counts, offsets)
-        return launch(tokens, weights, gate_up, down, slot_to_row, row_to_slot, offsets)
-
-    return run
+    return rows_of.sum(rows, weights)

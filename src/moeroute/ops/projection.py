@@ -28,6 +28,13 @@ def router_logits(tokens: Tensor, weight: Tensor) -> Tensor:
     return _router_logits(NO_OPTIONS, tokens, weight)
 
 
+def matrices_gradient(grad: Tensor, rows: Tensor, offsets: Tensor, is_transposed: bool) -> Tensor:
+    """That of `project`'s weight, in the parameter's own layout, or autograd would copy it."""
+    if is_transposed:
+        return _grouped_outer(NO_OPTIONS, rows, grad, offsets).mT
+    return _grouped_outer(NO_OPTIONS, grad, rows, offsets)
+
+
 def _save_factors(ctx: Any, tensors: Sequence[Tensor], _: Tensor) -> None:
     rows, matrices, _, offsets = tensors
     for_rows, for_matrices = ctx.needs_input_grad[:2]
@@ -40,10 +47,8 @@ def _grouped_linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...
     grad_rows = grad_matrices = grad_bias = None
     if matrices is not None:
         grad_rows = project(grad, Projection(matrices.mT), offsets)
-    if rows is not None and ctx.is_transposed:  # In the parameter's own layout, or autograd would copy it.
-        grad_matrices = _grouped_outer(NO_OPTIONS, rows, grad, offsets).mT
-    elif rows is not None:
-        grad_matrices = _grouped_outer(NO_OPTIONS, grad, rows, offsets)
+    if rows is not None:
+        grad_matrices = matrices_gradient(grad, rows, offsets, ctx.is_transposed)
     if ctx.needs_input_grad[2]:
         grad_bias = _grouped_outer(NO_OPTIONS, grad.new_ones(grad.shape[0], 1), grad, offsets).squeeze(1)
     return grad_rows, grad_matrices, grad_bias

@@ -85,7 +85,7 @@ def _gradients(
     wanted: _Wanted, grad: Tensor, rows: Maybe, index: Tensor, weights: Maybe, row_to_slot: Maybe
 ) -> tuple[Maybe, Maybe]:
     spec, sizes = wanted
-    grad_rows, grad_weights = _unpermute_backward(spec, grad, rows, index, weights, row_to_slot, *sizes)
+    grad_rows, grad_weights = unpermute_backward(spec, grad, rows, index, weights, row_to_slot, *sizes)
     return grad_rows if spec.for_rows else None, None if spec.weights_dtype is None else grad_weights
 
 
@@ -184,7 +184,7 @@ def sum_rows_with_addends(
 
 
 @operator("unpermute_backward", ["tokens", "start", "end", "count"])
-def _unpermute_backward(
+def unpermute_backward(
     backend: Backend,
     spec: UnpermuteBackwardSpec,
     grad_out: Rows,

@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from moeroute.backends import unfused
-from moeroute.backends.protocol import ExpertsLaunch, GroupedLinearLaunch, GroupedOuterLaunch, RouterLogitsLaunch
+from moeroute.backends.protocol import (
+    ExpertsLaunch,
+    ExpertsSpec,
+    GroupedLinearLaunch,
+    GroupedOuterLaunch,
+    RouterLogitsLaunch,
+)
 from moeroute.backends.reference.launch import launch_of
 from moeroute.backends.reference.permute import permute
 from moeroute.backends.reference.unpermute import unpermute
@@ -26,8 +32,8 @@ def router_logits(tokens: Rows, weight: Strided) -> RouterLogitsLaunch:
     return launch_of(_router_logits, None)
 
 
-def gated_experts(activation: str, tokens: Rows, weights: Slots, gate_up: Strided, down: Strided) -> ExpertsLaunch:
-    return unfused.gated_experts(permute, grouped_linear, unpermute, activation, tokens, weights, gate_up, down)
+def gated_experts(spec: ExpertsSpec, tokens: Rows, weights: Slots, gate_up: Strided, down: Strided) -> ExpertsLaunch:
+    return unfused.gated_experts(permute, grouped_linear, unpermute, spec.activation, tokens, weights, gate_up, down)
 
 
 def _runs(offsets: Tensor) -> Iterator[tuple[int, slice]]:

@@ -8,7 +8,7 @@ from moeroute.backends.cpu.launch import CPU
 from moeroute.backends.cpu.limits import BLOCK_M, COMBINE, GATED, LINEAR
 from moeroute.backends.cpu.routing.permute import permute
 from moeroute.backends.cpu.routing.unpermute import unpermute
-from moeroute.backends.protocol import ACTIVATIONS, ExpertsLaunch, GroupedLinearLaunch, RouterLogitsLaunch
+from moeroute.backends.protocol import ACTIVATIONS, ExpertsLaunch, ExpertsSpec, GroupedLinearLaunch, RouterLogitsLaunch
 from moeroute.runtime.checks import check_storage
 from moeroute.runtime.memory import allocator
 from moeroute.runtime.metadata import Fixed, Meta, Rows, Slots, Strided
@@ -55,14 +55,16 @@ def router_logits(tokens: Rows, weight: Strided) -> RouterLogitsLaunch:
     return launch
 
 
-def gated_experts(activation: str, tokens: Rows, weights: Slots, gate_up: Strided, down: Strided) -> ExpertsLaunch:
+def gated_experts(spec: ExpertsSpec, tokens: Rows, weights: Slots, gate_up: Strided, down: Strided) -> ExpertsLaunch:
     (_, hidden, width), dtype, limit = down.shape, tokens.dtype, min(row_limit(gate_up), row_limit(down))
     in_steps = None
     if limit < float("inf"):
-        in_steps = unfused.gated_experts(permute, grouped_linear, unpermute, activation, tokens, weights, gate_up, down)
+        in_steps = unfused.gated_experts(
+            permute, grouped_linear, unpermute, spec.activation, tokens, weights, gate_up, down
+        )
         if not limit:
             return in_steps
-    first_product = gemm(GATED, tokens.row_stride, gate_up, dtype, weights, ACTIVATIONS.index(activation))
+    first_product = gemm(GATED, tokens.row_stride, gate_up, dtype, weights, ACTIVATIONS.index(spec.activation))
     second_product = gemm(COMBINE, width, down, float32, weights)
     wave = max(2 * BLOCK_M, _WAVE_BYTES // max(1, width * dtype.itemsize))
     new_activations, new_totals = allocator(CPU, dtype, width), allocator(CPU, float32, hidden)
@@ -76,14 +78,15 @@ def gated_experts(activation: str, tokens: Rows, weights: Slots, gate_up: Stride
         slot_to_row: Tensor,
         row_to_slot: Tensor,
         offsets: Tensor,
+        pre_activations: Tensor | None,
     ) -> Tensor:
         count, rows = tokens.shape[0], row_to_slot.numel()
         if in_steps is not None and rows >= limit:
-            return in_steps(tokens, weights, gate_up, down, slot_to_row, row_to_slot, offsets)
+            return in_steps(tokens, weights, gate_up, down, slot_to_row, row_to_slot, offsets, pre_activations)
         activations, totals = new_activations(min(wave, rows)), new_totals(count).zero_()
         for first in range(0, rows, wave):
             routing = offsets, None, row_to_slot, weights, first, min(first + wave, rows), rows
-            first_product(tokens, gate_up, activations, *routing)
+            first_product(tokens, gate_up, activations, *routing, pre_activations)
             second_product(activations, down, totals, *routing)
         return totals if dtype is float32 else new_out(count).copy_(totals)
 

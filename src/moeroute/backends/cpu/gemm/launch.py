@@ -1,6 +1,6 @@
 """Sharing out one grouped GEMM, [M, K] rows times [E, N, K] matrices, among threads."""
 
-from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from llvmlite import binding as llvm
@@ -12,8 +12,25 @@ from moeroute.runtime.memory import allocator
 from moeroute.runtime.metadata import Meta
 
 Maybe = Tensor | None
-Gemm = Callable[[Tensor, Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, int, int, int], None]
-"""Takes source, matrices, out, offsets, bias, row_to_slot, weights, the first and last row + 1, and M in all."""
+
+
+class Gemm(Protocol):
+    def __call__(
+        self,
+        source: Tensor,
+        matrices: Tensor,
+        out: Tensor,
+        offsets: Maybe,
+        bias: Maybe,
+        row_to_slot: Maybe,
+        weights: Maybe,
+        first: int,
+        last: int,
+        all_rows: int,
+        pre_activations: Maybe = None,
+    ) -> None:
+        """The rows from `first` up to `last`, of `all_rows`."""
+
 
 _MATRIX_UNIT_ROWS = 16  # From this many rows per expert a matrix unit, which only PyTorch's matmul uses, is ahead.
 _HOST = llvm.get_host_cpu_features()
@@ -45,7 +62,7 @@ def gemm(
     matrix_bytes, new_workspace = height * k * matrices.itemsize, allocator(CPU, torch.uint8, GEMM_WORKSPACE)
     vectors = -(-n // 16)
     kernel = Kernel("gemm.kernels.gemm", matrices.dtype, transposed).bind(
-        "source matrices out offsets bias row_to_slot weights workspace",
+        "source matrices out offsets bias row_to_slot weights pre_activations workspace",
         "first_row last_row n_unit n_parts",
         epilogue=epilogue,
         source_stride=source_stride,
@@ -71,6 +88,7 @@ def gemm(
         first: int,
         last: int,
         all_rows: int,
+        pre_activations: Maybe = None,
     ) -> None:
         m = last - first
         threads = parts(matrix_bytes * ((m if m < experts else experts) + m // 8), BYTES_PER_THREAD)
@@ -79,7 +97,7 @@ def gemm(
         else:
             n_unit, (n_parts, m_parts) = BLOCK_N, _grid(threads, m, n)
         tasks = n_parts * m_parts
-        tensors = source, matrices, out, offsets, bias, row_to_slot, weights, new_workspace(tasks)
+        tensors = source, matrices, out, offsets, bias, row_to_slot, weights, pre_activations, new_workspace(tasks)
         kernel(tasks, *tensors, first, last, n_unit, n_parts)
 
     return launch

@@ -18,8 +18,8 @@ from moeroute.runtime.checks import check_storage
 from moeroute.runtime.memory import allocator
 from moeroute.runtime.metadata import Fixed, Rows, Strided, contiguous_strides
 
-GemmLaunch = Callable[[int, Tensor, Tensor, Tensor | None, Tensor, Tensor | None], Tensor]
-"""Takes M, the rows, the matrices, the bias, the offsets and `row_to_slot`, and returns [M, N]."""
+GemmLaunch = Callable[[int, Tensor, Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None], Tensor]
+"""Takes M, the rows, the matrices, the bias, the offsets, `row_to_slot` and `pre_activations`, and returns [M, N]."""
 
 _SCANNED_EXPERTS = 1024
 # By the mean rows per expert that each serves up to. With few, the time goes to reading weights, which takes many
@@ -56,6 +56,7 @@ def _grouped_gemm(
     bias: tl.tensor,
     offsets: tl.tensor,
     row_to_slot: tl.tensor,
+    pre_activations: tl.tensor,
     out: tl.tensor,
     M: tl.int32,
     top_k: tl.int32,
@@ -107,16 +108,26 @@ def _grouped_gemm(
             if ACTIVATION is not None:
                 acc_up = multiply_add(a_tile, tl.load(b + to_up, exists, other=0.0), acc_up)
             a, b = a + BLOCK_K, b + advance
+        if pre_activations is not None:
+            cells, kept = pre_activations + m[:, None] * (2 * N) + n[None, :], (m < end)[:, None] & (n < N)[None, :]
+            store_float(cells, acc, kept)
+            store_float(cells + N, acc_up, kept)
         acc = epilogue(acc, acc_up, bias, expert, n, N, ACTIVATION)
     store_float(out + m[:, None] * N + n[None, :], acc, (m < end)[:, None] & (n < N)[None, :])
 
 
 def grouped_gemm(
-    rows: Rows, matrices: Strided, bias: Fixed | None = None, activation: str | None = None, top_k: int | None = None
+    rows: Rows,
+    matrices: Strided,
+    bias: Fixed | None = None,
+    activation: str | None = None,
+    top_k: int | None = None,
+    keeps: bool = False,
 ) -> GemmLaunch:
     """`matrices` is [E, N, K], or [E, 2N, K] for an `activation`, which gates the second half by the first.
 
-    With `top_k`, `rows` are the tokens, and each row is gathered from its token through `row_to_slot`.
+    With `top_k`, `rows` are the tokens, and each row is gathered from its token through `row_to_slot`. A launch that
+    `keeps` them also stores both halves before the activation.
     """
     halves = 1 if activation is None else 2
     experts, n, k = matrices.shape[0], matrices.shape[1] // halves, matrices.shape[2]
@@ -131,7 +142,7 @@ def grouped_gemm(
         "matrix_stride": n_stride if k_stride == 1 else k_stride,
     }
     vector = vector_width(rows.itemsize, n, k, *strides.values())
-    multiples = dict.fromkeys(("rows", "matrices", "out", *strides), vector)
+    multiples = dict.fromkeys(("rows", "matrices", "pre_activations", "out", *strides), vector)
     scan = min(power_of_two(experts + 1), _SCANNED_EXPERTS)
     problem = {"EXPERTS": experts, "SCAN": scan, "N": n, "K": k, "TRANSPOSED": k_stride != 1, "ACTIVATION": activation}
     size_classes = []
@@ -141,12 +152,13 @@ def grouped_gemm(
         constants = problem | tiling.constants(rows.itemsize)
         run = _grouped_gemm.variant(tiling.warps, multiples, REGISTERS, **constants).bind(
             rows.device,
-            "M rows matrices bias offsets row_to_slot out",
+            "M rows matrices bias offsets row_to_slot pre_activations out",
             rows=rows,
             matrices=matrices,
             bias=bias,
             offsets=int32,
             row_to_slot=None if top_k is None else int32,
+            pre_activations=rows.dtype if keeps else None,
             out=rows.dtype,
             top_k=top_k or 1,
             **strides,
@@ -154,7 +166,13 @@ def grouped_gemm(
         size_classes.append((most_rows * experts, run, tiling.block_m, -(-n // tiling.block_n)))
 
     def launch(
-        m: int, rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets: Tensor, row_to_slot: Tensor | None
+        m: int,
+        rows: Tensor,
+        matrices: Tensor,
+        bias: Tensor | None,
+        offsets: Tensor,
+        row_to_slot: Tensor | None,
+        pre_activations: Tensor | None,
     ) -> Tensor:
         if needs_copy:
             check_storage("matrices", matrices)
@@ -163,7 +181,8 @@ def grouped_gemm(
         for most_rows, run, block_m, blocks in size_classes:
             if m <= most_rows:
                 # Every run, and the rows past the last, may end in a tile that is not full.
-                run(min(m, m // block_m + experts + 1) * blocks, m, rows, matrices, bias, offsets, row_to_slot, out)
+                programs = min(m, m // block_m + experts + 1) * blocks
+                run(programs, m, rows, matrices, bias, offsets, row_to_slot, pre_activations, out)
                 break
         return out
 

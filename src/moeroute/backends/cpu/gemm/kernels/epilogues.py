@@ -63,6 +63,15 @@ def combine_epilogue(sums: int, m: int, width: int, out: int, stride: int, owner
 
 
 @inlined
+def keep_sums(kind: Kind, size: int, sums: int, m: int, width: int, out: int, half: int) -> None:
+    """Store the gate's and the up product's sums, `half` bytes apart, and leave them as they are."""
+    for i in range(2 * m):
+        for column in range(0, width, 16):
+            value = load(F32, 16, sums + (i >> 1) * SUMS_STRIDE + 4 * ((i & 1) * BLOCK_N + column))
+            store_floats(kind, out + i * half + column * size, value, min(16, width - column))
+
+
+@inlined
 def gated_epilogue(
     kind: Kind, size: int, sums: int, m: int, width: int, out: int, stride: int, activation: int
 ) -> None:

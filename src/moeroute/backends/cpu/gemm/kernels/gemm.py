@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from moeroute.backends.cpu.gemm.kernels.dot_tiles import TILE_M, build_dot_product
-from moeroute.backends.cpu.gemm.kernels.epilogues import combine_epilogue, gated_epilogue, linear_epilogue
+from moeroute.backends.cpu.gemm.kernels.epilogues import combine_epilogue, gated_epilogue, keep_sums, linear_epilogue
 from moeroute.backends.cpu.gemm.kernels.outer_tiles import build_outer_product
 from moeroute.backends.cpu.jit.floats import KINDS, read_float
 from moeroute.backends.cpu.jit.memory import fill_bytes, read, stack, write
@@ -102,6 +102,7 @@ def build(dtype: str, transposed: bool) -> Callable[..., None]:
         activation: int,
         weights: OptionalPointer,
         weights_code: int,
+        pre_activations: OptionalPointer,
     ) -> None:
         """Rows are numbered from `first_row` in `source` and `out`, where these are not indexed by token."""
         expert_stride, stride, k_bytes = expert_stride * size, stride * size, k * size
@@ -148,6 +149,8 @@ def build(dtype: str, transposed: bool) -> Callable[..., None]:
                     multiply(sums + half * 4 * BLOCK_N, packed, (listed, m), first, after, width, matrix)
                 cell = (row - first_row) * n + column
                 if epilogue == GATED:
+                    if pre_activations:
+                        keep_sums(kind, size, sums, m, width, pre_activations + (2 * row * n + column) * size, n * size)
                     gated_epilogue(kind, size, sums, m, width, out + cell * size, n * size, activation)
                 elif epilogue == COMBINE:
                     combine_epilogue(sums, m, width, out + 4 * column, 4 * n, owners, shares)
