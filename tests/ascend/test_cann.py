@@ -123,7 +123,7 @@ def test_an_executor_outlives_inference_mode_and_no_grad(example):
     assert executor.run().tolist() == [[1, 1], [4, 4], [3, 3]]
     with torch.profiler.profile() as recording:
         assert not executor.run().requires_grad
-    assert "moeroute::unpermute" in {event.name for event in recording.events()}
+    assert "moeroute::unpermute_into" in {event.name for event in recording.events()}
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from support import assert_same_bits
 from support.everything import everything, training_step
 
 FORWARD = {"route", "permute", "gate_with_rows", "sort_and_permute", "gate", "make_plan", "count_slots", "unpermute"}
-FORWARD |= {"sort_slots", "router_loss", "router_logits", "gated_experts", "unpermute_with_addends"}
+FORWARD |= {"unpermute_into", "sort_slots", "router_loss", "router_logits", "gated_experts", "unpermute_with_addends"}
 BACKWARD = {"gate_backward", "unpermute_backward", "router_loss_backward", "grouped_outer", "grouped_linear"}
 
 
@@ -45,6 +45,33 @@ def test_a_mode_sees_each_call(kind):
         results = [(everything(0), training_step(0)) for _ in range(3)]
     assert set(seen) >= FORWARD and seen["route"] == 3
     assert_same_bits(results[-1], expected)
+
+
+@pytest.mark.parametrize(
+    "tool", [torch.profiler.profile, lambda: torch.device("cpu"), lambda: FlopCounterMode(display=False)]
+)
+def test_out_means_the_same_under_a_tool(tool):
+    plan, tokens = (
+        moeroute.make_plan(torch.tensor([[0, 1], [2, 3], [3, 2]]), 4, local_experts=range(2)),
+        torch.ones(3, 4),
+    )
+    out, freed = torch.full((6, 4), 7.0), torch.ones(3, 4)
+    freed.untyped_storage().resize_(0)
+    with tool():
+        assert moeroute.permute(tokens, plan, zero_tail=False, out=out) is out
+        with pytest.raises(ArgumentError, match="overlapping"):
+            moeroute.unpermute(out, plan, out=out[:3])
+        with pytest.raises(ArgumentError, match="freed"):
+            moeroute.unpermute(out, plan, out=freed)
+    assert out[:, 0].tolist() == [1, 1, 7, 7, 7, 7]
+
+
+def test_a_compiled_call_leaves_the_tail_of_out_alone():
+    plan, out = moeroute.make_plan(torch.tensor([[0], [1]]), 2, local_experts=range(1)), torch.full((2, 1), 7.0)
+    torch.compile(moeroute.permute, fullgraph=True, backend="aot_eager")(
+        torch.ones(2, 1), plan, zero_tail=False, out=out
+    )
+    assert out.tolist() == [[1], [7]]
 
 
 def test_a_tensor_subclass_sees_each_call_and_keeps_its_type():

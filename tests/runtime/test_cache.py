@@ -161,3 +161,13 @@ def test_a_forced_back_end_and_inference_mode_are_never_skipped():
     with torch.inference_mode():
         assert repeat(lambda: moeroute.gate(logits, 2)).weights.is_inference()
     assert not moeroute.gate(logits, 2).weights.is_inference()
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_a_nested_tensor_is_refused_after_dense_ones():
+    x = torch.randn(5, 8)
+    nested, (weights, _, plan) = torch.nested.nested_tensor([x, x[:2]]), moeroute.route(x, 1)
+    moeroute.unpermute(x, plan, weights)
+    for call in lambda: moeroute.route(nested, 1), lambda: moeroute.unpermute(x, plan, nested):
+        with pytest.raises(ArgumentError, match="dense tensor, but was a nested one"):
+            call()

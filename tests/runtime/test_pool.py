@@ -104,6 +104,11 @@ def test_idle_memory_is_bounded_and_the_system_may_take_it(monkeypatch):
     assert idle_bytes() == before
 
 
+def test_a_small_tensor_does_not_hold_a_large_ones_memory():
+    address = rows_of(1, 4096).data_ptr()
+    assert rows_of(1, 1025).data_ptr() != address
+
+
 def test_a_loop_with_changing_sizes_stays_flat():
     sizes = random.Random(0)
     for _ in range(200):

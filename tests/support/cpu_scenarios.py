@@ -118,6 +118,15 @@ def without_numbas_internals():
         route_and_check()
 
 
+def at_exit():
+    class Late:
+        def __del__(self, sort=sort_slots, options=NO_OPTIONS, ids=torch.tensor([[1], [0]])):  # noqa: B008
+            print(sort(options, ids)[0].tolist())
+
+    plan()
+    globals()["late"] = Late()
+
+
 def flushed():
     rows, logits = torch.full((4000, 64), 1e-39), torch.tensor([0.0, -90]).repeat(40_000, 1)
     index = torch.arange(4000)

@@ -36,6 +36,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _LIBRARY = torch.library.Library("moeroute", "DEF")
+_TAGS = (torch.Tag.pt2_compliant_tag,)
 _SCHEMA_TYPES: dict[Any, str] = {
     int: "SymInt",
     float: "float",
@@ -148,10 +149,14 @@ class Operator(Generic[Spec, Metas, Arguments, Result]):
         if private.may_have_tangents():
             _refuse_tangents(tensors)
         transformed = not is_dynamo_compiling() and private.is_transforming()
-        apply = self._apply_transformed if transformed else self._registered
-        result = apply(*tensors, *sizes, *_flatten(spec), forced.backend)
+        values = (*tensors, *sizes, *_flatten(spec), forced.backend)
         out = None if len(self._operands) == self._inputs else arguments[self._inputs]
-        return result if out is None else out.copy_(result)
+        if out is None:
+            return self._apply_transformed(*values) if transformed else self._registered(*values)
+        if transformed:  # vmap has no loop for an operator that writes.
+            return out.copy_(self._apply_transformed(*values))
+        self._registered_into(out, *values)
+        return out
 
     def _prepare_dispatched(self, options: tuple[Any, ...], *metas: Any) -> Callable[..., Any]:
         return self._launch(options[-1], _unflatten(self._spec_type, iter(options)), metas)
@@ -164,14 +169,17 @@ class Operator(Generic[Spec, Metas, Arguments, Result]):
         declared += [f"SymInt {size}" for size in sizes]
         declared += [f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in _fields(self._spec_type)]
         results = ", ".join(["Tensor"] * (len(typing.get_args(result)) or 1))
-        schema = f"{name}({', '.join(declared)}, str? backend) -> ({results})"
-        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        parameters = f"{', '.join(declared)}, str? backend"
+        _LIBRARY.define(f"{name}({parameters}) -> ({results})", tags=_TAGS)
 
         def spec_in(values: Sequence[Any]) -> Any:
             return _unflatten(self._spec_type, iter(values[first_option:]))
 
         def compute(*values: Any) -> Any:
             return self._call_dispatched(values[first_option:], *values[:inputs], *no_out, *values[inputs:first_option])
+
+        def compute_into(out: Tensor, *values: Any) -> None:
+            self._call_dispatched(values[first_option:], *values[:inputs], out, *values[inputs:first_option])
 
         def fake(*values: Any) -> Any:
             refuse_onnx_export()
@@ -201,6 +209,11 @@ class Operator(Generic[Spec, Metas, Arguments, Result]):
         _LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
         torch.library.register_fake(f"moeroute::{name}", fake, lib=_LIBRARY)
         torch.library.register_autograd(f"moeroute::{name}", backward, setup_context=setup_context, lib=_LIBRARY)
+        if no_out:
+            _LIBRARY.define(f"{name}_into(Tensor(a!) out, {parameters}) -> ()", tags=_TAGS)
+            _LIBRARY.impl(f"{name}_into", compute_into, "CompositeExplicitAutograd")
+            torch.library.register_fake(f"moeroute::{name}_into", lambda *_: refuse_onnx_export(), lib=_LIBRARY)
+            self._registered_into = getattr(torch.ops.moeroute, f"{name}_into").default
         packet = getattr(torch.ops.moeroute, name)
         self._registered = registered = packet.default
         self._apply_directly = private.bare_apply(_function(name, forward=forward, backward=backward))

@@ -50,10 +50,15 @@ class Prepared(Protocol[Arguments, Result]):
     def __call__(self, options: tuple[Any, ...], /, *arguments: Arguments.args, **none: Arguments.kwargs) -> Result: ...
 
 
-# A kind of call: the thread's state, the position and type of each number among the options, the positions of the
-# absent tensors, a function that picks the others, a test of those, and `run`. A plain tuple is quicker to unpack.
+# A kind of call: the thread's state, the position and type of each number among the options, whether each tensor is
+# absent, a function that picks the others, a test of those, and `run`. A plain tuple is quicker to unpack.
 _Kind = tuple[
-    Any, Sequence[tuple[int, type]], Sequence[int], Callable[..., Any], Callable[..., bool], Callable[..., Any]
+    Any,
+    Sequence[tuple[int, type]],
+    Sequence[tuple[int, bool]],
+    Callable[..., Any],
+    Callable[..., bool],
+    Callable[..., Any],
 ]
 _tables: list[dict[tuple[Any, ...], tuple[_Kind, ...]]] = []
 
@@ -83,15 +88,16 @@ def prepared(
             kinds = table.get(options, ())
         except TypeError:  # A symbolic size, or a mistake that deserves its own message.
             kinds = ()
-        for its_state, numbers, absent, present, matches, run in kinds:
+        for its_state, numbers, tensors, present, matches, run in kinds:
             if its_state != state:
                 continue
             for position, number_type in numbers:  # 1, 1.0 and True are equal, but not all are valid.
                 if type(options[position]) is not number_type:
                     break
             else:
-                for position in absent:
-                    if arguments[position] is not None:
+                for position, is_absent in tensors:  # A nested tensor would make the native test abort the process.
+                    value = arguments[position]
+                    if not (value is None if is_absent else getattr(value, "is_nested", None) is False):
                         break
                 else:
                     if matches(*present(arguments)):
@@ -126,11 +132,11 @@ def _kind_of(
     state: Any, options: Sequence[Any], arguments: Sequence[Any], metas: Sequence[Any], run: Callable[..., Any]
 ) -> _Kind:
     numbers = tuple((position, type(option)) for position, option in enumerate(options) if isinstance(option, Real))
-    absent = tuple(position for position, meta in enumerate(metas) if meta is None)
+    tensors = tuple((position, meta is None) for position, meta in enumerate(metas))
     positions = [position for position, meta in enumerate(metas) if meta is not None]
     present = operator.itemgetter(*positions) if len(positions) > 1 else operator.itemgetter(slice(1))
     sizes, strides = zip(*((known(meta.shape), known(meta.strides)) for meta in present(metas)), strict=True)
-    return state, numbers, absent, present, private.guard(present(arguments), sizes, strides), run
+    return state, numbers, tensors, present, private.guard(present(arguments), sizes, strides), run
 
 
 def maker(named_tuple: type[Made]) -> Callable[[Iterable[Any]], Made]:

@@ -55,8 +55,8 @@ def check_tensor(name: str, value: Any, dtypes: Dtypes | None, like: Described |
         raise invalid(name, dtypes.description, value.dtype)
     if like is not None and value.device != like.device:
         raise invalid(name, f"on {like.device} like the other tensors", f"on {value.device}")
-    if isinstance(value, Tensor) and value.layout is not torch.strided:
-        raise invalid(name, "a dense tensor", value.layout)
+    if isinstance(value, Tensor) and (value.layout is not torch.strided or value.is_nested):
+        raise invalid(name, "a dense tensor", "a nested one" if value.is_nested else value.layout)
     return value.shape
 
 

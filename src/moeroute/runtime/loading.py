@@ -32,7 +32,7 @@ def uninterrupted(work: Callable[[], Result]) -> Result:
 
     An import that is cut short leaves a package that cannot be imported again. Signals reach only the main thread.
     """
-    if threading.current_thread() is not threading.main_thread():
+    if threading.current_thread() is not threading.main_thread() or sys.is_finalizing():  # No thread starts then.
         with _lock:
             return work()
     outcome: Future[Result] = Future()

@@ -94,7 +94,7 @@ def operands_of(prepare: Callable[..., Any]) -> list[Operand]:
 
 def describe(value: Any, layout: Layout) -> Any:
     """The `Meta` of a dense tensor. Anything else is left as it is, for validation to refuse."""
-    if not isinstance(value, Tensor) or value.layout is not torch.strided:
+    if not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_nested:
         return value
     ndim = value.ndim
     if layout in (Layout.FIXED, Layout.STRIDED):

@@ -67,7 +67,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, size: int, companion: Any 
     needed = -(-size // _HUGE_PAGE) * _HUGE_PAGE
     # Powers of two let a few mappings serve every T. What a tensor does not touch costs only addresses.
     capacity = 1 << (needed - 1).bit_length() if needed <= MOST_IDLE_BYTES else needed
-    mapping = _take(capacity)
+    mapping = _take(needed, capacity)
     if mapping is None:
         return None
     mapping.touched = max(mapping.touched, needed)
@@ -77,9 +77,9 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, size: int, companion: Any 
     return torch.frombuffer(window, dtype=dtype).resize_(shape)
 
 
-def _take(capacity: int) -> _Mapping | None:
+def _take(needed: int, capacity: int) -> _Mapping | None:
     for mapping in _latest_first():  # The latest is the likeliest to be in the caches.
-        if capacity <= mapping.capacity <= 2 * capacity and _claim(mapping):
+        if needed <= mapping.capacity <= 2 * capacity and mapping.touched <= 2 * needed and _claim(mapping):
             return mapping
     try:
         return _Mapping(capacity)

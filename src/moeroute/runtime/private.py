@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 import pkgutil
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -78,6 +79,11 @@ def guard(tensors: Sequence[Tensor], sizes: Sequence[Sizes], strides: Sequence[S
 
     Sizes and strides that are None may differ.
     """
+    if len({*map(id, tensors)}) < len(tensors):  # The native test fails any call that has a tensor twice.
+        tests = [
+            guard([tensor], [size], [stride]) for tensor, size, stride in zip(tensors, sizes, strides, strict=True)
+        ]
+        return lambda *others: all(map(operator.call, tests, others))
     if _TensorGuards is not None:
         dynamic = {"dynamic_dims_sizes": [*map(list, sizes)], "dynamic_dims_strides": [*map(list, strides)]}
         return _TensorGuards(*tensors, **dynamic).check

@@ -117,6 +117,10 @@ def test_a_first_call_that_meets_trouble(tmp_path, scenario):
     run(scenario, MOEROUTE_CACHE_DIR=tmp_path)
 
 
+def test_a_kernel_can_be_loaded_while_python_exits():
+    assert run("sort") and run("at_exit").endswith("[1, 0]")
+
+
 def test_flushing_subnormals_in_pytorch_changes_no_bit():
     run("flushed")
 
