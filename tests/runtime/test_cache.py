@@ -81,12 +81,14 @@ def test_every_tensor_is_freed_when_its_last_reference_goes():
 
 
 def test_the_cache_is_bounded():
-    for width in range(1, 3 * cache._MOST_KINDS_PER_KEY):
+    for width in range(1, 3 * cache._MOST_KINDS):
         moeroute.gate(torch.ones(1, width), 1)
     for scale in range(cache._MOST_KEYS + 5):
         moeroute.gate(torch.ones(1, 2), 1, scale=scale)
         assert all(len(table) <= cache._MOST_KEYS for table in cache._tables)
-    assert all(len(kinds) <= cache._MOST_KINDS_PER_KEY for table in cache._tables for kinds in table.values())
+    assert all(
+        len(form[-1]) <= cache._MOST_KINDS for table in cache._tables for forms in table.values() for form in forms
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

@@ -118,7 +118,7 @@ def test_a_loop_with_changing_sizes_stays_flat():
 
 def test_threads_never_share_a_mapping():
     def work(value):
-        return all((rows_of(value, 300 + value) == value).all() for _ in range(30))
+        return all((rows_of(value, 600 + value) == value).all() for _ in range(30))
 
     with ThreadPoolExecutor(6) as threads:
         assert all(threads.map(work, range(6)))

@@ -32,6 +32,7 @@ from moeroute.runtime.metadata import Flat, Rows, Slots
 MAX_GATE_K = 1024
 MAX_WEIGHTED_K = 512
 
+_SEQUENCES = (tuple, list)
 Bounds = Sequence[int] | None
 
 
@@ -143,7 +144,7 @@ def check_unpermute_sizes(
     k: int, rows: Tensor, index: Tensor, probs: Maybe, out: Maybe, bounds: Bounds
 ) -> tuple[int, int, int]:
     """Return T and the range."""
-    (count, hidden), slots = rows.shape, index.numel()
+    count, slots = rows.shape[0], index.numel()
     if slots % k:
         raise wrong_shape("sorted_indices", index, [f"T * {k}"])
     check_counts(slots, count)
@@ -154,7 +155,7 @@ def check_unpermute_sizes(
     if end - start > count:
         raise invalid("range", f"no longer than the {count} rows of permuted_tokens", (start, end))
     if out is not None:
-        check_out_shape(out, (tokens, hidden))
+        check_out_shape(out, (tokens, rows.shape[1]))
     return tokens, start, end
 
 
@@ -168,7 +169,7 @@ def refuse_padding(padded_mode: bool, restore_shape: Any = None) -> None:
 def _check_range(bounds: Bounds, limit: int) -> tuple[int, int]:
     if bounds is None:
         return 0, 0
-    if not isinstance(bounds, (tuple, list)) or len(bounds) != 2:
+    if not isinstance(bounds, _SEQUENCES) or len(bounds) != 2:
         raise invalid("range", "a pair (start, end) or None", repr(bounds))
     start, end = bounds
     if type(start) is type(end) is int and 0 <= start <= end <= limit:

@@ -35,7 +35,7 @@ Result = TypeVar("Result", covariant=True)
 Made = TypeVar("Made", bound=tuple[Any, ...])
 
 _MOST_KEYS = 1024
-_MOST_KINDS_PER_KEY = 32
+_MOST_KINDS = 32
 
 
 class _Forced(threading.local):
@@ -50,17 +50,12 @@ class Prepared(Protocol[Arguments, Result]):
     def __call__(self, options: tuple[Any, ...], /, *arguments: Arguments.args, **none: Arguments.kwargs) -> Result: ...
 
 
-# A kind of call: the thread's state, the position and type of each number among the options, whether each tensor is
-# absent, a function that picks the others, a test of those, and `run`. A plain tuple is quicker to unpack.
-_Kind = tuple[
-    Any,
-    Sequence[tuple[int, type]],
-    Sequence[tuple[int, bool]],
-    Callable[..., Any],
-    Callable[..., bool],
-    Callable[..., Any],
-]
-_tables: list[dict[tuple[Any, ...], tuple[_Kind, ...]]] = []
+_Kind = tuple[Callable[..., bool], Callable[..., Any]]
+"""A test of the tensors that are present, and the `run` for those that pass."""
+_Form = tuple[Any, Sequence[tuple[int, type]], Sequence[int], Callable[..., Any], list[_Kind]]
+"""What such calls share: the thread's state, the position and type of each number among the options, the positions of
+the absent tensors, and a function that picks the others. Plain tuples are the quickest to unpack."""
+_tables: list[dict[tuple[Any, ...], list[_Form]]] = []
 
 
 def forget() -> None:
@@ -77,7 +72,7 @@ def prepared(
     """
     layouts = [operand.layout for operand in operands_of(prepare)] if layouts is None else layouts
     count, untyped = len(layouts), cast(Callable[..., Callable[..., Any]], prepare)
-    table: dict[tuple[Any, ...], tuple[_Kind, ...]] = {}
+    table: dict[tuple[Any, ...], list[_Form]] = {}
     _tables.append(table)
 
     def call(options: tuple[Any, ...], /, *arguments: Any) -> Any:
@@ -85,30 +80,38 @@ def prepared(
             return untyped(options, *arguments[:count])(*arguments)
         state = (forced.backend, is_grad_enabled(), has_listener())
         try:
-            kinds = table.get(options, ())
+            forms = table.get(options, ())
         except TypeError:  # A symbolic size, or a mistake that deserves its own message.
-            kinds = ()
-        for its_state, numbers, tensors, present, matches, run in kinds:
+            forms = ()
+        for its_state, numbers, absent, pick, kinds in forms:
             if its_state != state:
                 continue
+            fits, tensors = True, pick(arguments)
             for position, number_type in numbers:  # 1, 1.0 and True are equal, but not all are valid.
                 if type(options[position]) is not number_type:
-                    break
-            else:
-                for position, is_absent in tensors:  # A nested tensor would make the native test abort the process.
-                    value = arguments[position]
-                    if not (value is None if is_absent else getattr(value, "is_nested", None) is False):
-                        break
-                else:
-                    if matches(*present(arguments)):
-                        return run(*arguments)
+                    fits = False
+            for position in absent:
+                if arguments[position] is not None:
+                    fits = False
+            try:
+                for tensor in tensors:  # A nested tensor would make the native test abort the process.
+                    if tensor.is_nested is not False:
+                        fits = False
+            except AttributeError:  # None, or no tensor at all.
+                continue
+            if fits:
+                for kind in kinds:
+                    if kind[0](*tensors):
+                        if kind is not kinds[0] and kind not in kinds[:2]:  # Two may take turns without moving.
+                            _promote(kinds, kind)
+                        return kind[1](*arguments)
         refuse_jit_trace()
         metas = [*map(describe, arguments, layouts)]
         run = untyped(options, *metas)
         if all(map(_is_exact_key, options)) and all(map(_can_be_guarded, arguments[:count])):
             if len(table) >= _MOST_KEYS:
                 table.clear()
-            table[options] = (_kind_of(state, options, arguments, metas, run), *kinds[: _MOST_KINDS_PER_KEY - 1])
+            _remember(table.setdefault(options, []), state, options, arguments, metas, run)
         return run(*arguments)
 
     return cast(Prepared[Arguments, Result], call)
@@ -128,15 +131,27 @@ def _can_be_guarded(tensor: Tensor | None) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and all(type(n) is int for n in tensor.shape)
 
 
-def _kind_of(
-    state: Any, options: Sequence[Any], arguments: Sequence[Any], metas: Sequence[Any], run: Callable[..., Any]
-) -> _Kind:
+def _remember(
+    forms: list[_Form],
+    state: Any,
+    options: Sequence[Any],
+    arguments: Sequence[Any],
+    metas: Sequence[Any],
+    run: Callable[..., Any],
+) -> None:
     numbers = tuple((position, type(option)) for position, option in enumerate(options) if isinstance(option, Real))
-    tensors = tuple((position, meta is None) for position, meta in enumerate(metas))
-    positions = [position for position, meta in enumerate(metas) if meta is not None]
-    present = operator.itemgetter(*positions) if len(positions) > 1 else operator.itemgetter(slice(1))
-    sizes, strides = zip(*((known(meta.shape), known(meta.strides)) for meta in present(metas)), strict=True)
-    return state, numbers, tensors, present, private.guard(present(arguments), sizes, strides), run
+    absent = tuple(position for position, meta in enumerate(metas) if meta is None)
+    present = tuple(position for position, meta in enumerate(metas) if meta is not None)
+    pick = operator.itemgetter(*present) if len(present) > 1 else operator.itemgetter(slice(1))
+    form = next((form for form in forms if form[:3] == (state, numbers, absent)), None)
+    if form is None:
+        forms.insert(0, form := (state, numbers, absent, pick, []))
+    sizes, strides = zip(*((known(meta.shape), known(meta.strides)) for meta in pick(metas)), strict=True)
+    _promote(form[-1], (private.guard(pick(arguments), sizes, strides), run))
+
+
+def _promote(kinds: list[_Kind], kind: _Kind) -> None:
+    kinds[:] = [kind, *(other for other in kinds if other is not kind)][:_MOST_KINDS]
 
 
 def maker(named_tuple: type[Made]) -> Callable[[Iterable[Any]], Made]:

@@ -31,7 +31,7 @@ def _most_idle_bytes() -> int:
 
 
 MOST_IDLE_BYTES = _most_idle_bytes()
-LEAST_BYTES = 2 << 20 if MOST_IDLE_BYTES else sys.maxsize
+LEAST_BYTES = 4 << 20 if MOST_IDLE_BYTES else sys.maxsize
 """Below this malloc mostly reuses memory itself, and does it sooner."""
 
 
