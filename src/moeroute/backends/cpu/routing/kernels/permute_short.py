@@ -12,8 +12,7 @@ from moeroute.backends.cpu.jit.values import I8, I32, Value
 from moeroute.backends.cpu.limits import LINE
 from moeroute.backends.cpu.routing.kernels.rows import rows_to_write, zero_unused_rows
 
-# Going by row makes the writes one stream, but reads each token k times. Between these sizes going by token is quicker.
-_SCATTERED_BYTES = 1 << 20, 8 << 20
+_PREFETCHED_BYTES = 8 << 20  # A smaller output is in the caches already.
 _ROWS_AHEAD = 16
 
 
@@ -59,8 +58,8 @@ def build(unit: int, units: int) -> Callable[..., None]:
         if not row_size:
             return
         rows, slots = rows_to_write(stop - start, offsets, experts), count * k
-        is_large = rows * row_size >= _SCATTERED_BYTES[1]
-        if row_to_slot and (units == 1 or is_large or rows * row_size < _SCATTERED_BYTES[0]):
+        is_large = rows * row_size >= _PREFETCHED_BYTES
+        if row_to_slot:  # Going by row reads each token k times, but makes each thread's writes one stream.
             shift = 31
             while 1 << (shift - 31) < k:
                 shift += 1
