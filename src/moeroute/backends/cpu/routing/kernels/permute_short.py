@@ -10,7 +10,7 @@ from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.tracing import traced
 from moeroute.backends.cpu.jit.values import I8, I32, Value
 from moeroute.backends.cpu.limits import LINE
-from moeroute.backends.cpu.routing.kernels.rows import rows_to_write, zero_unused_rows
+from moeroute.backends.cpu.routing.kernels.rows import rows_to_write
 
 _PREFETCHED_BYTES = 8 << 20  # A smaller output is in the caches already.
 _ROWS_AHEAD = 16
@@ -90,7 +90,5 @@ def build(unit: int, units: int) -> Callable[..., None]:
                     destination = out + (position - start) * row_size
                     prefetch_row(destination + row_size + (LINE - 1))  # An expert's next row follows its last.
                     store_row(destination, row_size, pieces)
-        if row_to_slot:
-            zero_unused_rows(part, parts, out, row_size, rows, row_to_slot, (index, itemsize, slots, start))
 
     return permute
