@@ -11,7 +11,7 @@ MISTAKES = {
     # An operator called with the wrong spec, with too few arguments, and with a tensor for a size.
     "ops/gate.py": ("_gate_backward(spec, grad_weights,", "_gate_backward(logits, grad_weights,"),
     "ops/permute.py": ("ctx.saved_tensors[0], None, None, None, *ctx.sizes)", "ctx.saved_tensors[0], None)"),
-    "ops/gated_experts.py": ("experts), ids, MAX_INDEX)", "experts), ids, ids)"),
+    "ops/fused_experts.py": ("[0]), ids, MAX_INDEX)", "[0]), ids, ids)"),
     # A prepared call with its arguments out of order, and one prepared for too few operands.
     "ops/plan.py": ("stop), expert_ids, capacity)", "stop), capacity, expert_ids)"),
     "ops/route.py": ("else None, mask, replay)", "else None, mask)"),

@@ -6,11 +6,16 @@ from moeroute.ascend.executor import UnpermuteExecutor, prepare_unpermute_with_e
 from moeroute.backends.selection import use_backend
 from moeroute.nn.layer import MoE, Routing
 from moeroute.nn.sharding import exclude_experts_from_ddp, shard_experts
+from moeroute.ops.activation import ClampedSwiGLU
 from moeroute.ops.balance import expert_load, load_balancing_loss, update_selection_bias, z_loss
 from moeroute.ops.experts import apply_experts
 from moeroute.ops.gate import Choice, Groups, gate
+from moeroute.ops.linear import grouped_linear
 from moeroute.ops.permute import permute
 from moeroute.ops.plan import Plan, make_plan
+from moeroute.ops.projection import LoRA, Projection
+from moeroute.ops.quantization import quantize
+from moeroute.ops.quantized import QuantizedWeight
 from moeroute.ops.route import Route, route
 from moeroute.ops.unpermute import unpermute
 from moeroute.runtime.errors import ArgumentError
@@ -20,9 +25,13 @@ stored.register()
 __all__ = [
     "ArgumentError",
     "Choice",
+    "ClampedSwiGLU",
     "Groups",
+    "LoRA",
     "MoE",
     "Plan",
+    "Projection",
+    "QuantizedWeight",
     "Route",
     "Routing",
     "UnpermuteExecutor",
@@ -30,6 +39,7 @@ __all__ = [
     "exclude_experts_from_ddp",
     "expert_load",
     "gate",
+    "grouped_linear",
     "load_balancing_loss",
     "make_plan",
     "moe_gating_top_k_softmax",
@@ -37,6 +47,7 @@ __all__ = [
     "moe_token_unpermute_with_ep",
     "permute",
     "prepare_unpermute_with_ep",
+    "quantize",
     "route",
     "shard_experts",
     "unpermute",

@@ -8,9 +8,12 @@ from types import ModuleType
 
 import torch
 
+from moeroute.backends.formats import Format
 from moeroute.nn.layer import MoE, Routing
+from moeroute.ops.activation import ClampedSwiGLU
 from moeroute.ops.gate import Choice, Groups
 from moeroute.ops.plan import Plan
+from moeroute.ops.quantized import QuantizedWeight
 from moeroute.ops.route import Route
 from moeroute.runtime.errors import ArgumentError
 
@@ -24,7 +27,8 @@ _FORMER_MODULES: dict[str, list[type]] = {
 
 
 def register() -> None:
-    """Let pickle find each class where it used to be, and let `weights_only=True` build the named tuples."""
+    """Let pickle find each class where it used to be, and let `weights_only=True` build those that hold only data."""
+    torch.serialization.add_safe_globals([ClampedSwiGLU, Format, QuantizedWeight])
     for former, classes in _FORMER_MODULES.items():
         # Python looks here again once it has imported the package, and then binds no attribute on the package.
         module = sys.modules[former] = ModuleType(former)

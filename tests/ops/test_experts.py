@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 import moeroute
 from moeroute import ArgumentError, apply_experts
 from moeroute.ops.experts import run_experts
-from moeroute.ops.projection import Projection, router_logits
+from moeroute.ops.linear import router_logits
+from moeroute.ops.projection import Projection
 from moeroute.verify import formulas
 from moeroute.verify.accuracy import DTYPES
 from support import LAYOUTS, Inputs, assert_same_bits, each_dtype, each_layout
@@ -60,8 +61,7 @@ def test_any_shape_on_the_cpu(count, experts, k, hidden, width, dtype, transpose
     assert_experts(tensors)
 
 
-def test_rows_in_several_waves_and_at_any_thread_count(set_threads, monkeypatch):
-    monkeypatch.setattr("moeroute.backends.cpu.gemm.experts._WAVE_BYTES", 0)
+def test_many_rows_at_any_thread_count(set_threads):
     tensors = experts_problem(Inputs("cpu"), 900, 3, 3, 100, 72)
     results = []
     for threads in 1, 2, 7:

@@ -5,7 +5,7 @@ import torch
 
 import moeroute
 from moeroute import ArgumentError, ascend
-from moeroute.ops.projection import router_logits
+from moeroute.ops.linear import router_logits
 from support import LAYOUTS
 
 

@@ -17,8 +17,8 @@ from support import assert_same_bits
 from support.everything import everything, training_step
 
 FORWARD = {"route", "permute", "gate_with_rows", "sort_and_permute", "gate", "make_plan", "count_slots", "unpermute"}
-FORWARD |= {"unpermute_into", "sort_slots", "router_loss", "router_logits", "gated_experts", "unpermute_with_addends"}
-BACKWARD = {"gate_backward", "unpermute_backward", "router_loss_backward", "grouped_outer", "grouped_linear"}
+FORWARD |= {"unpermute_into", "sort_slots", "router_loss", "router_logits", "experts", "unpermute_with_addends"}
+BACKWARD = {"gate_backward", "unpermute_backward", "router_loss_backward", "outer", "gemm", "activation_backward"}
 
 
 def test_the_profiler_has_an_event_for_each_call():
@@ -100,7 +100,7 @@ def test_the_flop_counter_counts_the_products(learns):
 
 @pytest.mark.parametrize("order", ["moeroute, torch.utils.flop_counter", "torch.utils.flop_counter, moeroute"])
 def test_the_flop_counter_may_be_imported_first_or_last(order):
-    script = f"import {order}; assert torch.ops.moeroute.gated_experts in torch.utils.flop_counter.flop_registry"
+    script = f"import {order}; assert torch.ops.moeroute.experts in torch.utils.flop_counter.flop_registry"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

@@ -4,7 +4,7 @@ import torch
 
 import moeroute
 import moeroute.ascend as torch_npu
-from moeroute.ops.projection import router_logits
+from moeroute.ops.linear import router_logits
 from support import Inputs
 
 

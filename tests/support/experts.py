@@ -23,6 +23,50 @@ def experts_problem(inputs, count, experts, k, hidden, width, dtype=torch.float3
     )
 
 
+class Layer:
+    """Experts with any of the options, as functions of their floating tensors. `ours` and `formula` take `tensors`."""
+
+    def __init__(self, inputs, count, experts, hidden, width, dtype=torch.float32, bias=False, rank=0, **options):
+        tokens, self.ids, weights, up, down = experts_problem(inputs, count, experts, 2, hidden, width, dtype)
+        up = up if options.get("gated", True) else up[:, :width]
+        self.options, self.parts = options, {"tokens": tokens, "weights": weights, "up": up, "down": down}
+        for name, (_, n, k) in ("up", up.shape), ("down", down.shape):
+            if bias:
+                self.parts[f"{name}_bias"] = inputs.normal(experts, n, dtype=dtype, spread=0.5)
+            if rank:
+                self.parts[f"{name}_a"] = inputs.normal(experts, rank, k, dtype=dtype, spread=k**-0.5)
+                self.parts[f"{name}_b"] = inputs.normal(experts, n, rank, dtype=dtype, spread=rank**-0.5)
+        self.frozen = {}
+        self.ours, self.formula = (partial(self._apply, source) for source in (moeroute, formulas))
+
+    @property
+    def tensors(self):
+        return tuple(self.parts.values())
+
+    def quantize(self, format, **options):
+        self.frozen = {name: moeroute.quantize(self.parts.pop(name), format, **options) for name in ("up", "down")}
+        return self
+
+    def _apply(self, source, *tensors):
+        parts = dict(zip(self.parts, tensors, strict=True)) | self.frozen
+
+        def projection(name, scale):
+            lora = moeroute.LoRA(parts[f"{name}_a"], parts[f"{name}_b"], scale) if f"{name}_a" in parts else None
+            return moeroute.Projection(parts[name], parts.get(f"{name}_bias"), lora)
+
+        projections = projection("up", 0.5), projection("down", -0.75)
+        return source.apply_experts(parts["tokens"], self.ids, parts["weights"], *projections, **self.options)
+
+
+def assert_layer(layer, incoming):
+    """The result, with and without gradients, and each gradient, against the size of its whole tensor's values."""
+    found = with_gradients(layer.ours, layer.tensors, incoming)
+    assert_same_bits(found[0], layer.ours(*layer.tensors))
+    exact = with_gradients(layer.formula, in_float64(layer.tensors), incoming)
+    for name, actual, wanted in zip(("result", *layer.parts), found, exact, strict=True):
+        assert_by_row(actual, wanted, wanted.square().mean().sqrt(), found[0].dtype, name)
+
+
 def with_gradients(function, tensors, incoming):
     """The result, and then the gradient of each floating tensor."""
     leaves = [x.detach().requires_grad_() if x.is_floating_point() else x for x in tensors]

@@ -1,4 +1,4 @@
-"""The experts' activations in PyTorch, on rows whose first half is the gate."""
+"""The experts' activations in PyTorch."""
 
 import functools
 from collections.abc import Callable
@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from moeroute.backends.protocol import CLAMPED, Activation
 
 _aten = torch.ops.aten
 # Each function, and its derivative times an incoming gradient.
@@ -17,14 +19,49 @@ _FUNCTIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor
         functools.partial(_aten.gelu_backward, approximate="tanh"),
     ),
     "relu": (functional.relu, functools.partial(_aten.threshold_backward, threshold=0)),
+    "relu2": (lambda x: x.relu().square(), lambda grad, x: 2 * x.relu() * grad),
 }
 
 
-def gated_activation(activation: str, rows: Tensor) -> Tensor:
-    gate, up = rows.chunk(2, -1)
-    return _FUNCTIONS[activation][0](gate) * up
+def activate(activation: Activation, rows: Tensor) -> Tensor:
+    gate, up = _split(activation, rows)
+    value = _gate(activation, gate)
+    return value if up is None else value * _factor(activation, up)
 
 
-def gated_activation_backward(activation: str, rows: Tensor, grad: Tensor) -> Tensor:
-    (function, derivative), (gate, up) = _FUNCTIONS[activation], rows.chunk(2, -1)
-    return torch.cat([derivative(grad * up, gate), grad * function(gate)], -1)
+def activate_backward(activation: Activation, rows: Tensor, grad: Tensor, dtype: torch.dtype) -> Tensor:
+    """`dtype` is the one in which `rows` were kept."""
+    (gate, up), limit = _split(activation, rows), torch.tensor(activation.limit, dtype=dtype).item()
+    grad_gate = grad if up is None else grad * _factor(activation, up)
+    if activation.name == CLAMPED:
+        grad_gate = _aten.silu_backward(grad_gate, activation.alpha * gate).masked_fill(gate > limit, 0)
+    else:
+        grad_gate = _FUNCTIONS[activation.name][1](grad_gate, gate)
+    if up is None:
+        return grad_gate
+    grad_up = (grad * _gate(activation, gate)).masked_fill(up.abs() > limit, 0)
+    return torch.stack([grad_gate, grad_up], -1 if activation.gate == "interleaved" else -2).flatten(-2)
+
+
+def _split(activation: Activation, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+    if activation.gate == "interleaved":
+        return rows[:, ::2], rows[:, 1::2]
+    width = rows.shape[1] // 2
+    return (rows[:, :width], rows[:, width:]) if activation.gate == "halves" else (rows, None)
+
+
+def _gate(activation: Activation, gate: Tensor) -> Tensor:
+    if activation.name != CLAMPED:
+        return _FUNCTIONS[activation.name][0](gate)
+    clamped = _widened(gate).clamp(max=activation.limit)
+    return clamped * torch.sigmoid(activation.alpha * clamped)
+
+
+def _factor(activation: Activation, up: Tensor) -> Tensor:
+    if activation.name != CLAMPED:
+        return up
+    return _widened(up).clamp(-activation.limit, activation.limit) + activation.shift
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -11,18 +11,22 @@ What a launch cannot rely on is that a tensor still has memory: see `check_stora
 `start` and `end`, both below 2^63, are a window: an index i names row i - start if start <= i < end, or else no row.
 """
 
+import math
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from moeroute.backends.formats import FLOATING, Format
+from moeroute.runtime.cache import exact_key
 from moeroute.runtime.memory import Allocator
 from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots, Strided
 
 RENORMALIZE_EPSILON = 1e-20
 SOFTPLUS_TAIL = -20.0  # Below this, sqrt(softplus(x)) is taken as exp(x / 2).
 SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
+CLAMPED = "clamped_swiglu"
 
 
 class GateSpec(NamedTuple):
@@ -233,45 +237,130 @@ class LossBackwardLaunch(Protocol):
         """The scalar `grad` is that of the loss. A token that is not real gets exactly 0."""
 
 
-class GroupedLinearLaunch(Protocol):
-    def __call__(self, rows: Tensor, matrices: Tensor, bias: Tensor | None, offsets: Tensor) -> Tensor:
-        """out[r] = matrices[e] @ rows[r] + bias[e] for each row r of expert e's run, and 0 past the last run.
+@exact_key
+class Activation(NamedTuple):
+    name: str = ""  # One of ACTIVATIONS, CLAMPED, or none.
+    gate: str = "none"  # Or where the gate's and the up projection's columns are: in "halves" or "interleaved".
+    limit: float = math.inf  # These three are `ClampedSwiGLU`'s.
+    alpha: float = 1.0
+    shift: float = 0.0
 
-        The floating tensors have one dtype. `offsets` is that of a plan that an operator has made itself.
+    def width(self, columns: int) -> int:
+        """Of its result."""
+        return columns if self.gate == "none" else columns // 2
+
+
+class GemmSpec(NamedTuple):
+    """The one product. For each row x of expert e's run, summed in float32:
+
+        y = scale * weight[e] @ x + lora[e] @ low[row] + bias[e]
+
+    Its epilogue is one of these:
+
+        plain          out[row] = y
+        an activation  out[row] = activation(y)
+        combining      out[token] = the sum over its rows of routing weight * y, unless that weight is 0
+    """
+
+    format: Format = FLOATING
+    transposes: bool = False  # Use the transposes of `weight` and `lora`. Rows are then never rounded to 8 bits.
+    scale: float = 1.0  # Only with a plain epilogue, floating weights, and no other term.
+    k: int = 1  # Slots a token.
+    gathers: bool = False  # `rows` are the tokens, and x is that of the row's slot.
+    activation: Activation = Activation()
+    keeps_pre_activations: bool = False
+    combines: bool = False
+    widens: bool = False  # A plain result is float32.
+    clears_tail: bool = False  # Plain rows past the last run are 0. Otherwise they may hold anything.
+    is_batch_invariant: bool = (
+        False  # On the CPU, a row's bits depend on nothing but that row. Packed weights imply it.
+    )
+
+
+class GemmInputs(NamedTuple):
+    """`rows` [R, K], `low` [R, r] and `bias` [E, N] have one dtype, which is the result's.
+
+    A floating `weight` [E, N, K] or `lora` [E, N, r] of another dtype is rounded to that one. Without `offsets` there
+    is no axis E, and one run holds all rows. Without routing `weights` [T, k], combining takes them as 1.
+    """
+
+    rows: Rows
+    weight: Strided
+    bias: Fixed | None = None
+    low: Rows | None = None
+    lora: Strided | None = None
+    offsets: Fixed | None = None
+    weights: Slots | None = None
+
+
+class GemmLaunch(Protocol):
+    def __call__(
+        self,
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        low: Tensor | None,
+        lora: Tensor | None,
+        offsets: Tensor | None,
+        slot_to_row: Tensor | None,
+        row_to_slot: Tensor | None,
+        weights: Tensor | None,
+        pre_activations: Tensor | None,
+    ) -> Tensor:
+        """Only the weights of experts that have rows are read.
+
+        `offsets` is int32 and may hold any values: a run ends no earlier than the one before it, and no later than R.
+        Gathering and combining come with a whole plan, which an operator has made itself and which has no padding.
+
+        Where the spec keeps them, `pre_activations` [R, N] gets y, which changes no bit of the result. A value that
+        the activation clamps may be kept as an infinity, so that rounding cannot bring it within the limit.
         """
 
 
-class GroupedOuterLaunch(Protocol):
-    def __call__(self, left: Tensor, right: Tensor, offsets: Tensor, out: Tensor) -> None:
-        """out[e] = left[run].T @ right[run] over expert e's run of rows; 0 where it has none."""
+class OuterSpec(NamedTuple):
+    dtype: torch.dtype  # Of the result.
+    k: int = 1
+    gathers_left: bool = False
+    gathers_right: bool = False
 
 
-class RouterLogitsLaunch(Protocol):
-    def __call__(self, tokens: Tensor, weight: Tensor, out: Tensor) -> None:
-        """out = tokens @ weight.T, computed in the dtype of `out`, which is float32 unless either is float64."""
+class OuterLaunch(Protocol):
+    def __call__(
+        self, left: Tensor, right: Tensor, offsets: Tensor | None, row_to_slot: Tensor | None, out: Tensor
+    ) -> None:
+        """The weights' gradient: out[e] = left[run].T @ right[run], which is 0 for an expert with no rows.
+
+        Runs, gathering and the absence of `offsets` are as in a GEMM. At most one side is gathered.
+        """
 
 
-class ExpertsSpec(NamedTuple):
-    activation: str
-    keeps_pre_activations: bool
+class ActivationBackwardSpec(NamedTuple):
+    activation: Activation
+    for_pre_activations: bool
+    for_down: bool
+    for_weights: bool
 
 
-class ExpertsLaunch(Protocol):
+class ActivationBackwardLaunch(Protocol):
     def __call__(
         self,
-        tokens: Tensor,
-        weights: Tensor,
-        gate_up: Tensor,
-        down: Tensor,
-        slot_to_row: Tensor,
-        row_to_slot: Tensor,
-        offsets: Tensor,
-        pre_activations: Tensor | None,
-    ) -> Tensor:
-        """The result of `moeroute.apply_experts`, given the plan.
+        pre_activations: Tensor,
+        grad: Tensor | None,
+        offsets: Tensor | None,
+        row_to_slot: Tensor | None,
+        weights: Tensor | None,
+        grad_pre_activations: Tensor | None,
+        weighted: Tensor | None,
+        grad_weights: Tensor | None,
+    ) -> None:
+        """One pass over the rows of a plan's runs, or without one over all rows, whose weights are then 1.
 
-        Where the spec keeps them, `pre_activations` [R, 2I] gets the first product, up to the last run. That changes no
-        bit of the result.
+        With a = activation(pre_activations[row]) and w its routing weight, `grad` [R, I] is the gradient of w * a. Fill
+        those that are given: `weighted[row]` = w * a; the gradient of the pre-activations; and the float32
+        `grad_weights[slot]` = grad[row] . a, which is 0 already for other slots. Where w is 0, so are the first two.
+        `grad` is absent if only `weighted` is wanted.
+
+        A clamp passes the gradient of a value up to its limit, with the limit rounded to the rows' dtype.
         """
 
 
@@ -316,12 +405,10 @@ class Backend(Protocol):
         self, spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | None
     ) -> LossBackwardLaunch: ...
 
-    def grouped_linear(self, rows: Rows, matrices: Strided, bias: Fixed | None) -> GroupedLinearLaunch: ...
+    def gemm(self, spec: GemmSpec, inputs: GemmInputs) -> GemmLaunch: ...
 
-    def grouped_outer(self, experts: int, left: Rows, right: Rows) -> GroupedOuterLaunch: ...
+    def outer(self, spec: OuterSpec, left: Rows, right: Rows, offsets: Fixed | None) -> OuterLaunch: ...
 
-    def router_logits(self, tokens: Rows, weight: Strided) -> RouterLogitsLaunch: ...
-
-    def gated_experts(
-        self, spec: ExpertsSpec, tokens: Rows, weights: Slots, gate_up: Strided, down: Strided
-    ) -> ExpertsLaunch: ...
+    def activation_backward(
+        self, spec: ActivationBackwardSpec, pre_activations: Rows, grad: Rows | None, weights: Slots | None
+    ) -> ActivationBackwardLaunch: ...

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from moeroute.backends.protocol import ExpertsLaunch, ExpertsSpec, GroupedLinearLaunch
+from moeroute.backends.formats import matrix_shape
+from moeroute.backends.protocol import GemmInputs, GemmLaunch, GemmSpec
 from moeroute.runtime.memory import Allocator
-from moeroute.runtime.metadata import Fixed, Rows, Slots, Strided
 
 
 def allocator(device: torch.device, dtype: torch.dtype, *trailing: int) -> Allocator:
@@ -21,14 +21,15 @@ def _idle(*metadata: Any, **named: Any) -> Callable[..., None]:
 
 
 gate = gate_backward = make_plan = route = count_slots = sort_slots = invert_index = permute = unpermute = _idle
-unpermute_backward = router_loss = router_loss_backward = grouped_outer = router_logits = _idle
+unpermute_backward = router_loss = router_loss_backward = outer = activation_backward = _idle
 
 
-def grouped_linear(rows: Rows, matrices: Strided, bias: Fixed | None) -> GroupedLinearLaunch:
-    return lambda rows, matrices, bias, offsets: rows.new_empty(rows.shape[0], matrices.shape[1])
+def gemm(spec: GemmSpec, inputs: GemmInputs) -> GemmLaunch:
+    width = spec.activation.width(matrix_shape(spec.format, inputs.weight, spec.transposes)[0])
+    new_out = allocator(inputs.rows.device, torch.float32 if spec.widens else inputs.rows.dtype, width)
 
+    def launch(*tensors: Any, **named: Any) -> torch.Tensor:
+        rows, *_, slot_to_row, row_to_slot, _, _ = tensors
+        return new_out((slot_to_row if spec.combines else row_to_slot if spec.gathers else rows).shape[0])
 
-def gated_experts(spec: ExpertsSpec, tokens: Rows, weights: Slots, gate_up: Strided, down: Strided) -> ExpertsLaunch:
-    return lambda tokens, weights, gate_up, down, slot_to_row, row_to_slot, offsets, pre_activations: tokens.new_empty(
-        tokens.shape
-    )
+    return launch

@@ -4,19 +4,25 @@ from collections.abc import Callable
 
 from torch import Tensor, int32
 
-from moeroute.backends.activations import gated_activation
+from moeroute.backends.activations import activate
+from moeroute.backends.formats import matrix_shape
 from moeroute.backends.protocol import (
     Addends,
-    ExpertsLaunch,
     GateLaunch,
-    GroupedLinearLaunch,
+    GemmInputs,
+    GemmLaunch,
+    GemmSpec,
     PermuteLaunch,
     PlanLaunch,
     RouteLaunch,
     UnpermuteLaunch,
 )
 from moeroute.runtime.memory import allocator
-from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots, Strided, contiguous
+from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots, contiguous
+
+Maybe = Tensor | None
+Product = Callable[[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe], Tensor]
+"""A GEMM that neither gathers nor has an epilogue. It takes rows, weight, bias, low, lora and offsets."""
 
 
 def route(gate: GateLaunch, make_plan: PlanLaunch) -> RouteLaunch:
@@ -37,41 +43,51 @@ def route(gate: GateLaunch, make_plan: PlanLaunch) -> RouteLaunch:
     return launch
 
 
-def gated_experts(
+def gemm(
     permute: Callable[[int, Rows, Slots, Flat | None, Fixed | None], PermuteLaunch],
-    grouped_linear: Callable[[Rows, Strided, Fixed | None], GroupedLinearLaunch],
+    product: Product,
     unpermute: Callable[[int, Rows, Slots, Slots | None, Addends], UnpermuteLaunch],
-    activation: str,
-    tokens: Rows,
-    weights: Slots,
-    gate_up: Strided,
-    down: Strided,
-) -> ExpertsLaunch:
-    device, dtype, k, (_, hidden, width) = tokens.device, tokens.dtype, weights.shape[1], down.shape
-    index, rows = contiguous(device, int32, k), contiguous(device, dtype, hidden)
-    scatter = permute(k, tokens, index, None, None)  # The rows that it leaves unwritten are past the last run.
-    first, second = grouped_linear(rows, gate_up, None), grouped_linear(contiguous(device, dtype, width), down, None)
-    combine, new_rows = unpermute(k, rows, index, weights, Addends()), allocator(device, dtype, hidden)
+    spec: GemmSpec,
+    inputs: GemmInputs,
+) -> GemmLaunch:
+    device, dtype, (n, k) = (
+        inputs.rows.device,
+        inputs.rows.dtype,
+        matrix_shape(spec.format, inputs.weight, spec.transposes),
+    )
+    index, new_rows, new_out = (
+        contiguous(device, int32, spec.k),
+        allocator(device, dtype, k),
+        allocator(device, dtype, n),
+    )
+    # The rows that it leaves unwritten are past the last run.
+    scatter = permute(spec.k, inputs.rows, index, None, None) if spec.gathers else None
+    combine = (
+        unpermute(spec.k, contiguous(device, dtype, n), index, inputs.weights, Addends()) if spec.combines else None
+    )
 
     def launch(
-        tokens: Tensor,
-        weights: Tensor,
-        gate_up: Tensor,
-        down: Tensor,
-        slot_to_row: Tensor,
-        row_to_slot: Tensor,
-        offsets: Tensor,
-        pre_activations: Tensor | None,
+        rows: Tensor,
+        weight: Tensor,
+        bias: Maybe,
+        low: Maybe,
+        lora: Maybe,
+        offsets: Maybe,
+        slot_to_row: Maybe,
+        row_to_slot: Maybe,
+        weights: Maybe,
+        pre_activations: Maybe,
     ) -> Tensor:
-        # Reading the offsets is free on a CPU, and most rows are unused on a rank with few experts.
-        count, used = tokens.shape[0], int(offsets[-1:].sum()) if offsets.is_cpu else row_to_slot.shape[0]
-        rows, out = new_rows(used), new_rows(count)
-        scatter(count, 0, used, tokens, slot_to_row, None, None, rows)
-        rows = first(rows, gate_up, None, offsets)
+        if scatter is not None and slot_to_row is not None:
+            tokens, rows = rows, new_rows(slot_to_row.numel())
+            scatter(tokens.shape[0], 0, rows.shape[0], tokens, slot_to_row, None, None, rows)
+        rows = product(rows, weight, bias, low, lora, offsets)
         if pre_activations is not None:
-            pre_activations[:used] = rows
-        rows = gated_activation(activation, rows)
-        combine(count, 0, used, second(rows, down, None, offsets), slot_to_row, weights, out)
-        return out
+            pre_activations.copy_(rows)
+        if combine is not None and slot_to_row is not None:
+            out = new_out(slot_to_row.shape[0])
+            combine(out.shape[0], 0, rows.shape[0], rows, slot_to_row, weights, out)
+            return out
+        return activate(spec.activation, rows).to(dtype).contiguous() if spec.activation.name else rows
 
     return launch

@@ -46,9 +46,10 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         tokens = tokens.to(up.weight.dtype)
     norm = _post_expert_norm(module, top_k_index, max(up.weight.shape[0], 1)) if private.has_norm(module) else None
     activation = activation_of(module)
-    if norm is None and not module.has_bias and isinstance(activation, str):
-        output = apply_experts(tokens, top_k_index, top_k_weights, up.weight, down.weight, activation=activation)
+    if norm is None and isinstance(activation, str):
+        output = apply_experts(tokens, top_k_index, top_k_weights, up, down, activation=activation)
     else:
+        activation = private.gate_of(module) if isinstance(activation, str) else activation
         output = run_experts(tokens, top_k_index, top_k_weights, up, down, activation, norm)
     return output if output.dtype == dtype else output.to(dtype)
 

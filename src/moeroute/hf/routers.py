@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from moeroute.hf.formula import PASSED, Recipe, read_recipe
 from moeroute.ops.gate import gate
-from moeroute.ops.projection import router_logits
+from moeroute.ops.linear import router_logits
 from moeroute.runtime.checks import FLOATING
 
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from moeroute.backends.protocol import ACTIVATIONS
 from moeroute.ops.experts import apply_experts
 from moeroute.ops.gate import Groups, gate, gate_spec
+from moeroute.ops.linear import router_logits
 from moeroute.ops.plan import make_plan
-from moeroute.ops.projection import router_logits
 from moeroute.runtime.checks import (
     BOOL,
     FLOATING,

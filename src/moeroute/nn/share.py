@@ -9,7 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from moeroute.nn import all_reduce, all_to_all
-from moeroute.ops.experts import apply_experts, autocast_dtype
+from moeroute.ops.experts import apply_experts
+from moeroute.ops.projection import autocast_dtype
 from moeroute.runtime.errors import ArgumentError
 
 MODES = ("all_to_all", "all_reduce")

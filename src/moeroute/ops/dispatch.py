@@ -221,7 +221,7 @@ class Operator(Generic[Spec, Metas, Arguments, Result]):
             name, forward=lambda *values: registered(*values), setup_context=setup_context, backward=backward
         ).apply
         if flops is not None:
-            _count_flops(packet, lambda *shapes, **_: flops(*shapes[:inputs]))
+            _count_flops(packet, lambda *values, **_: flops(spec_in(values), *values[:inputs]))
 
 
 class _Decorator(NamedTuple):
@@ -242,7 +242,7 @@ def operator(
     derivative: Derivative = NO_DERIVATIVE,
     flops: Callable[..., int] | None = None,
 ) -> _Decorator:
-    """Make an `Operator`. `flops` takes the tensors' shapes, for `FlopCounterMode`."""
+    """Make an `Operator`. `flops` takes the spec and the tensors' shapes, for `FlopCounterMode`."""
     return _Decorator(name, sizes, derivative, flops)
 
 
@@ -279,7 +279,7 @@ def _function(name: str, **methods: Callable[..., Any]) -> Any:
 
 def _fields(spec_type: Any) -> Iterator[tuple[str, Any]]:
     for field, kind in spec_type.__annotations__.items():
-        yield from [(field, kind)] if kind in _SCHEMA_TYPES else _fields(kind)
+        yield from [(field, kind)] if kind in _SCHEMA_TYPES else ((f"{field}_{a}", b) for a, b in _fields(kind))
 
 
 def _flatten(spec: Any) -> list[Any]:

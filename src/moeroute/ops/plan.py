@@ -138,8 +138,7 @@ def check_vector(name: str, value: Meta | None, like: Meta) -> None:
         raise invalid(name, "one-dimensional", list(shape))
 
 
-@operator("make_plan", ["capacity"])
-def sort_by_expert(backend: Backend, spec: PlanSpec, ids: Slots) -> Callable[[Tensor, int], PlanFields]:
+def slot_planner(backend: Backend, spec: PlanSpec, ids: Slots) -> Callable[[Tensor, int], PlanFields]:
     launch, new_plan = backend.make_plan(spec, ids), plan_allocator(backend, spec, ids.device, ids.shape[1])
 
     def run(ids: Tensor, capacity: int) -> PlanFields:
@@ -148,6 +147,9 @@ def sort_by_expert(backend: Backend, spec: PlanSpec, ids: Slots) -> Callable[[Te
         return fields
 
     return run
+
+
+sort_by_expert = operator("make_plan", ["capacity"])(slot_planner)
 
 
 def slot_sorter(backend: Backend, spec: NoOptions, ids: Slots) -> Callable[[Tensor], tuple[Tensor, Tensor]]:

@@ -1,108 +1,111 @@
-"""Linear maps: one per expert over rows sorted by expert, and the router's."""
+"""An expert's linear map, as users give it and as the operators take it."""
 
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moeroute.backends.protocol import Backend
-from moeroute.ops.dispatch import NO_OPTIONS, Derivative, NoOptions, operator
-from moeroute.runtime.metadata import Fixed, Rows, Strided
+from moeroute.backends.formats import FLOATING as NOT_PACKED
+from moeroute.backends.formats import Format, matrix_shape
+from moeroute.ops.quantized import QuantizedWeight
+from moeroute.runtime.cache import exact_key
+from moeroute.runtime.checks import (
+    FLOATING,
+    MAX_EXPERTS,
+    check_int,
+    check_number,
+    check_readable,
+    check_shape,
+    check_tensor,
+    wrong_shape,
+)
+from moeroute.runtime.errors import invalid
+from moeroute.runtime.metadata import Meta
+
+Maybe = Tensor | None
+
+
+class LoRA(NamedTuple):
+    """Adds `scale * b[e] @ a[e]` to expert e's weight, without forming it. `a` is [E, r, K] and `b` [E, N, r].
+
+    They may have any floating type, and are rounded to the tokens' as they are read.
+    """
+
+    a: Tensor
+    b: Tensor
+    scale: float = 1.0
 
 
 class Projection(NamedTuple):
-    """One linear map per expert: `weight` [E, out, in] with any strides, and `bias` [E, out]."""
+    """One linear map per expert: `weight` [E, N, K], with any strides or quantised, and `bias` [E, N]."""
 
     weight: Tensor
     bias: Tensor | None = None
+    lora: LoRA | None = None
 
 
-def project(rows: Tensor, projection: Projection, offsets: Tensor) -> Tensor:
-    """Each run of `rows` through its expert's map. Rows past the last run give 0."""
-    return _grouped_linear(NO_OPTIONS, rows, projection.weight, projection.bias, offsets)
+@exact_key
+class ProjectionSpec(NamedTuple):
+    format: Format = NOT_PACKED
+    lora_scale: float = 1.0
 
 
-def router_logits(tokens: Tensor, weight: Tensor) -> Tensor:
-    """`tokens` [T, H] times `weight` [E, H] in float32, under autocast too; in float64 if either is."""
-    return _router_logits(NO_OPTIONS, tokens, weight)
+PLAIN = ProjectionSpec()
 
 
-def matrices_gradient(grad: Tensor, rows: Tensor, offsets: Tensor, is_transposed: bool) -> Tensor:
-    """That of `project`'s weight, in the parameter's own layout, or autograd would copy it."""
-    if is_transposed:
-        return _grouped_outer(NO_OPTIONS, rows, grad, offsets).mT
-    return _grouped_outer(NO_OPTIONS, grad, rows, offsets)
+def take_apart(name: str, projection: Any) -> tuple[ProjectionSpec, Any, Any, Any, Any]:
+    """The spec, and the weight's memory, the bias and LoRA's two factors."""
+    weight, bias, lora = projection if isinstance(projection, Projection) else (projection, None, None)
+    spec = PLAIN
+    if isinstance(weight, QuantizedWeight):
+        spec, weight = ProjectionSpec(weight.packing), weight.packed
+    if lora is None:
+        return spec, weight, bias, None, None
+    if not isinstance(lora, LoRA):
+        raise invalid(f"{name}.lora", "a LoRA or None", type(lora).__name__)
+    if lora.a is None:
+        check_tensor(f"{name}.lora.a", lora.a, FLOATING)
+    return ProjectionSpec(spec.format, check_number(f"{name}.lora.scale", lora.scale)), weight, bias, lora.a, lora.b
 
 
-def _save_factors(ctx: Any, tensors: Sequence[Tensor], _: Tensor) -> None:
-    rows, matrices, _, offsets = tensors
-    for_rows, for_matrices = ctx.needs_input_grad[:2]
-    ctx.is_transposed = matrices.stride(2) != 1
-    ctx.save_for_backward(rows if for_matrices else None, matrices if for_rows else None, offsets)
+def check_projection(
+    name: str, spec: ProjectionSpec, parts: tuple[Any, ...], rows: Meta, casts: bool, axes: int = 3
+) -> tuple[int, ...]:
+    """Return the weight's shape. Unless autocast `casts` them, a floating weight and a bias are of the rows' dtype."""
+    (weight, bias, a, b), is_packed = parts, spec.format.is_packed
+    if len(check_tensor(name, weight, None if is_packed else FLOATING, rows)) != axes:
+        actual = [*weight.shape[:-2], *matrix_shape(spec.format, weight)] if is_packed else list(weight.shape)
+        raise invalid(name, "of shape [E, N, K]" if axes == 3 else "of shape [N, K]", actual)
+    experts, (n, k) = weight.shape[:-2], matrix_shape(spec.format, weight)
+    if experts:
+        check_int("the number of experts", experts[0], 0, MAX_EXPERTS)
+    if bias is not None:
+        check_shape(f"{name}.bias", bias, FLOATING, (*experts, n), rows)
+    if a is not None:
+        shape = check_tensor(f"{name}.lora.a", a, FLOATING, rows)
+        if len(shape) != axes or (*shape[:-2], shape[-1]) != (*experts, k):
+            raise wrong_shape(f"{name}.lora.a", a, (*experts, "r", k))
+        check_shape(f"{name}.lora.b", b, FLOATING, (*experts, n, shape[-2]), rows)
+    if not is_packed and not casts:
+        for label, part in (name, weight), (f"{name}.bias", bias):
+            if part is not None and part.dtype != rows.dtype:
+                raise invalid(label, f"{rows.dtype} like the tokens", part.dtype)
+    return (*experts, n, k)
 
 
-def _grouped_linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    rows, matrices, offsets = ctx.saved_tensors
-    grad_rows = grad_matrices = grad_bias = None
-    if matrices is not None:
-        grad_rows = project(grad, Projection(matrices.mT), offsets)
-    if rows is not None:
-        grad_matrices = matrices_gradient(grad, rows, offsets, ctx.is_transposed)
-    if ctx.needs_input_grad[2]:
-        grad_bias = _grouped_outer(NO_OPTIONS, grad.new_ones(grad.shape[0], 1), grad, offsets).squeeze(1)
-    return grad_rows, grad_matrices, grad_bias
+def autocast_dtype(tokens: Tensor) -> torch.dtype | None:
+    """The type in which autocast has a product work on `tokens`, or None where it does not apply."""
+    if not isinstance(tokens, Tensor) or tokens.is_meta or tokens.dtype is torch.float64:
+        return None
+    device_type = "cpu" if tokens.is_cpu else tokens.device.type
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
 
 
-@operator(
-    "grouped_linear",
-    derivative=Derivative(_save_factors, _grouped_linear_backward),
-    flops=lambda rows, matrices, *_: 2 * rows[0] * matrices[1] * matrices[2],
-)
-def _grouped_linear(
-    backend: Backend, spec: NoOptions, rows: Rows, matrices: Strided, bias: Fixed | None, offsets: Fixed
-) -> Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]:
-    return backend.grouped_linear(rows, matrices, bias)
+def needs_cast(dtype: torch.dtype, *tensors: Meta | None) -> bool:
+    return any(tensor is not None and tensor.dtype != dtype for tensor in tensors)
 
 
-@operator("grouped_outer", flops=lambda left, right, _: 2 * left[0] * left[1] * right[1])
-def _grouped_outer(
-    backend: Backend, spec: NoOptions, left: Rows, right: Rows, offsets: Fixed
-) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    experts = offsets.shape[0]
-    launch = backend.grouped_outer(experts, left, right)
-    new_matrices = backend.allocator(left.device, left.dtype, left.shape[1], right.shape[1])
-
-    def run(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
-        out = new_matrices(experts)
-        launch(left, right, offsets, out)
-        return out
-
-    return run
-
-
-def _router_logits_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    tokens, weight = ctx.saved_tensors
-    for_tokens, for_weight = ctx.needs_input_grad[:2]
-    with torch.autocast(grad.device.type, enabled=False):
-        grad_tokens = (grad @ weight.to(grad.dtype)).to(tokens.dtype) if for_tokens else None
-        return grad_tokens, (grad.T @ tokens.to(grad.dtype)).to(weight.dtype) if for_weight else None
-
-
-@operator(
-    "router_logits",
-    derivative=Derivative(lambda ctx, tensors, _: ctx.save_for_backward(*tensors), _router_logits_backward),
-    flops=lambda tokens, weight: 2 * tokens[0] * weight[0] * weight[1],
-)
-def _router_logits(
-    backend: Backend, spec: NoOptions, tokens: Rows, weight: Strided
-) -> Callable[[Tensor, Tensor], Tensor]:
-    dtype = torch.float64 if torch.float64 in (tokens.dtype, weight.dtype) else torch.float32
-    launch, new_logits = backend.router_logits(tokens, weight), backend.allocator(tokens.device, dtype, weight.shape[0])
-
-    def run(tokens: Tensor, weight: Tensor) -> Tensor:
-        out = new_logits(tokens.shape[0])
-        launch(tokens, weight, out)
-        return out
-
-    return run
+def cast(name: str, tensor: Maybe, dtype: torch.dtype) -> Any:
+    """For tokens and biases. Weights are rounded as they are read, so that idle experts cost nothing."""
+    check_readable(name, tensor)
+    return None if tensor is None else tensor.to(dtype)

@@ -15,6 +15,7 @@ It is given each tensor's `Meta`, and so cannot keep a tensor, depend on T or do
 """
 
 import functools
+import math
 import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -52,10 +53,19 @@ class Prepared(Protocol[Arguments, Result]):
 
 _Kind = tuple[Callable[..., bool], Callable[..., Any]]
 """A test of the tensors that are present, and the `run` for those that pass."""
-_Form = tuple[Any, Sequence[tuple[int, type]], Sequence[int], Callable[..., Any], list[_Kind]]
+_Form = tuple[Any, Sequence[tuple[int, type]], Sequence[int], Sequence[int], Callable[..., Any], list[_Kind]]
 """What such calls share: the thread's state, the position and type of each number among the options, the positions of
-the absent tensors, and a function that picks the others. Plain tuples are the quickest to unpack."""
+0.0 and of the absent tensors, and a function that picks the others. Plain tuples are the quickest to unpack."""
 _tables: list[dict[tuple[Any, ...], list[_Form]]] = []
+
+
+_exact_types: set[type] = {type(None), torch.dtype}
+
+
+def exact_key(named_tuple: type[Made]) -> type[Made]:
+    """Let this be an option. Only validated values may be put in it, for the types of its fields are not compared."""
+    _exact_types.add(named_tuple)
+    return named_tuple
 
 
 def forget() -> None:
@@ -83,12 +93,15 @@ def prepared(
             forms = table.get(options, ())
         except TypeError:  # A symbolic size, or a mistake that deserves its own message.
             forms = ()
-        for its_state, numbers, absent, pick, kinds in forms:
+        for its_state, numbers, zeros, absent, pick, kinds in forms:
             if its_state != state:
                 continue
             fits, tensors = True, pick(arguments)
             for position, number_type in numbers:  # 1, 1.0 and True are equal, but not all are valid.
                 if type(options[position]) is not number_type:
+                    fits = False
+            for position in zeros:
+                if fits and _is_negative_zero(options[position]):
                     fits = False
             for position in absent:
                 if arguments[position] is not None:
@@ -118,10 +131,14 @@ def prepared(
 
 
 def _is_exact_key(option: Any) -> bool:
-    """Whether all values of this type that equal it mean the same. Not so for (0, 8) and (0.0, 8), or 0.0 and -0.0."""
+    """Whether a call can tell it from all that equal it but mean something else. Not so for (0, 8) and (0.0, 8)."""
     if isinstance(option, Real):
-        return isinstance(option, Integral) or option != 0
-    return option is None or isinstance(option, str | torch.dtype)
+        return not _is_negative_zero(option)
+    return isinstance(option, str) or type(option) in _exact_types
+
+
+def _is_negative_zero(number: Any) -> bool:
+    return number == 0 and math.copysign(1, number) < 0
 
 
 def _can_be_guarded(tensor: Tensor | None) -> bool:
@@ -140,12 +157,13 @@ def _remember(
     run: Callable[..., Any],
 ) -> None:
     numbers = tuple((position, type(option)) for position, option in enumerate(options) if isinstance(option, Real))
+    zeros = tuple(at for at, kind in numbers if options[at] == 0 and not issubclass(kind, Integral))
     absent = tuple(position for position, meta in enumerate(metas) if meta is None)
     present = tuple(position for position, meta in enumerate(metas) if meta is not None)
     pick = operator.itemgetter(*present) if len(present) > 1 else operator.itemgetter(slice(1))
-    form = next((form for form in forms if form[:3] == (state, numbers, absent)), None)
+    form = next((form for form in forms if form[:4] == (state, numbers, zeros, absent)), None)
     if form is None:
-        forms.insert(0, form := (state, numbers, absent, pick, []))
+        forms.insert(0, form := (state, numbers, zeros, absent, pick, []))
     sizes, strides = zip(*((known(meta.shape), known(meta.strides)) for meta in pick(metas)), strict=True)
     _promote(form[-1], (private.guard(pick(arguments), sizes, strides), run))
 

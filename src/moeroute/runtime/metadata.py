@@ -117,7 +117,9 @@ def known(sizes: tuple[int, ...]) -> tuple[int | None, ...]:
 def contiguous(device: torch.device, dtype: torch.dtype, *trailing: int) -> Meta:
     """Of a tensor [T, *trailing] that one launch makes and another takes."""
     rows: Any = Varying()
-    return Meta(dtype, device, (rows, *trailing), contiguous_strides((1, *trailing)))
+    return Meta(
+        dtype, device, (rows, *trailing), contiguous_strides.__wrapped__((1, *trailing))
+    )  # Sizes may be symbolic.
 
 
 @functools.lru_cache(maxsize=256)

@@ -16,6 +16,7 @@ from moeroute.ops.plan import Plan
 from moeroute.verify import formulas
 
 THRESHOLDS = {torch.float16: 2.0**-10, torch.bfloat16: 2.0**-7, torch.float32: 2.0**-20, torch.float64: 2.0**-45}
+QUANTIZED_THRESHOLD = 0.025
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -54,6 +55,15 @@ def judge_by_row(actual: Tensor, exact: Tensor, floor: Tensor | None = None, thr
     """
     largest = exact.detach().abs().amax(-1, keepdim=True) if exact.numel() else exact
     return judge(actual, exact, largest if floor is None else largest.maximum(floor), threshold)
+
+
+def judge_quantized(actual: Tensor, exact: Tensor, threshold: float = QUANTIZED_THRESHOLD) -> Verdict:
+    """Where activations may be rounded to 8 bits: the worst token's error, as a share of its norm, is MERE and MARE."""
+    if actual.shape != exact.shape:
+        return Verdict(math.inf, math.inf, threshold)
+    errors = (actual.detach().double() - exact.detach()).norm(dim=-1) / (exact.detach().norm(dim=-1) + 1e-300)
+    worst = errors.nan_to_num(math.inf, math.inf).max().item() if errors.numel() else 0.0
+    return Verdict(worst, worst, threshold)
 
 
 def judge_equal(*pairs: tuple[Tensor, Tensor]) -> Verdict:

@@ -9,14 +9,18 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from moeroute.ops.activation import ClampedSwiGLU
 from moeroute.ops.gate import Choice, Groups
 from moeroute.ops.plan import Plan
+from moeroute.ops.projection import Projection
+from moeroute.ops.quantized import QuantizedWeight
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": lambda x: x * x.sigmoid(),
     "gelu": lambda x: x * (-x / math.sqrt(2)).erfc() / 2,
     "gelu_tanh": lambda x: x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()) / 2,
     "relu": lambda x: x * (x > 0),
+    "relu2": lambda x: x * x * (x > 0),
 }
 
 
@@ -127,20 +131,51 @@ def mix_experts(
     return total
 
 
+def project(rows: Tensor, projection: Projection | Tensor, expert: int) -> Tensor:
+    weight, bias, lora = projection if isinstance(projection, Projection) else Projection(projection)
+    matrix = weight[expert]
+    matrix = (matrix.dequantize() if isinstance(matrix, QuantizedWeight) else matrix).double()
+    if lora is not None:
+        matrix = matrix + lora.scale * lora.b[expert].double() @ lora.a[expert].double()
+    return rows.double() @ matrix.T + (0 if bias is None else bias[expert].double())
+
+
+def grouped_linear(rows: Tensor, projection: Projection | Tensor, offsets: Tensor) -> Tensor:
+    start, runs = 0, []
+    for expert, end in enumerate(offsets.tolist()):
+        runs.append(project(rows[start : max(start, end)], projection, expert))
+        start += len(runs[-1])
+    return torch.nn.functional.pad(torch.cat(runs), (0, 0, 0, len(rows) - start))
+
+
+def activate(gates: Tensor, values: Tensor | None, activation: str | ClampedSwiGLU) -> Tensor:
+    if isinstance(activation, str):
+        return ACTIVATIONS[activation](gates) * (1 if values is None else values)
+    limit, alpha, shift = activation
+    gates = gates.clamp(max=limit)
+    return gates * (alpha * gates).sigmoid() * (1 if values is None else values.clamp(-limit, limit) + shift)
+
+
 def apply_experts(
     tokens: Tensor,
     expert_ids: Tensor,
     weights: Tensor,
-    gate_up_proj: Tensor,
-    down_proj: Tensor,
+    gate_up_proj: Projection | Tensor,
+    down_proj: Projection | Tensor,
     *,
-    activation: str = "silu",
+    activation: str | ClampedSwiGLU = "silu",
+    gated: bool = True,
+    interleaved: bool = False,
 ) -> Tensor:
-    def gated(expert: int, rows: Tensor) -> Tensor:
-        gates, values = (rows @ gate_up_proj[expert].double().T).tensor_split(2, -1)
-        return (ACTIVATIONS[activation](gates) * values) @ down_proj[expert].double().T
+    def run(expert: int, rows: Tensor) -> Tensor:
+        rows = project(rows, gate_up_proj, expert)
+        gates, values = (rows[:, ::2], rows[:, 1::2]) if interleaved else rows.tensor_split(2, -1)
+        return project(
+            activate(gates, values, activation) if gated else activate(rows, None, activation), down_proj, expert
+        )
 
-    return mix_experts(tokens, expert_ids, weights, gate_up_proj.shape[0], gated)
+    experts = len(down_proj.weight if isinstance(down_proj, Projection) else down_proj)
+    return mix_experts(tokens, expert_ids, weights, experts, run)
 
 
 def load_balancing_terms(logits: Tensor, expert_ids: Tensor, *, scoring: str = "softmax") -> Tensor:

@@ -138,7 +138,6 @@ def test_other_python_threads_run_during_a_kernel(one_thread):
 
 
 def test_scratch_does_not_pile_up_over_waves_or_calls(monkeypatch):
-    monkeypatch.setattr("moeroute.backends.cpu.gemm.experts._WAVE_BYTES", 0)
     alive, most = weakref.WeakSet(), []
 
     def empty(device, shape, strides, dtype):

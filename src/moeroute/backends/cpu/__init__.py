@@ -3,28 +3,26 @@
 `routing` and `gemm` prepare launches of the kernels below them, and `jit` is what those are written with.
 """
 
-from moeroute.backends.cpu.gemm.experts import gated_experts, grouped_linear, router_logits
 from moeroute.backends.cpu.routing.gate import gate, gate_backward
 from moeroute.backends.cpu.routing.loss import router_loss, router_loss_backward
 from moeroute.backends.cpu.routing.permute import permute
 from moeroute.backends.cpu.routing.plan import count_slots, invert_index, make_plan, route, sort_slots
 from moeroute.backends.cpu.routing.unpermute import unpermute, unpermute_backward
-from moeroute.backends.reference import grouped_outer
+from moeroute.backends.reference import activation_backward, gemm, outer
 from moeroute.runtime.memory import allocator
 
 __all__ = [
+    "activation_backward",
     "allocator",
     "count_slots",
     "gate",
     "gate_backward",
-    "gated_experts",
-    "grouped_linear",
-    "grouped_outer",
+    "gemm",
     "invert_index",
     "make_plan",
+    "outer",
     "permute",
     "route",
-    "router_logits",
     "router_loss",
     "router_loss_backward",
     "sort_slots",

@@ -1,26 +1,25 @@
 """Plain PyTorch: the specification of the kernels, and the back end for float64 and for other devices."""
 
-from moeroute.backends.reference.experts import gated_experts, grouped_linear, grouped_outer, router_logits
 from moeroute.backends.reference.gate import gate, gate_backward
 from moeroute.backends.reference.loss import router_loss, router_loss_backward
 from moeroute.backends.reference.permute import permute
 from moeroute.backends.reference.plan import count_slots, invert_index, make_plan, route, sort_slots
+from moeroute.backends.reference.products import activation_backward, gemm, outer
 from moeroute.backends.reference.unpermute import unpermute, unpermute_backward
 from moeroute.runtime.memory import allocator
 
 __all__ = [
+    "activation_backward",
     "allocator",
     "count_slots",
     "gate",
     "gate_backward",
-    "gated_experts",
-    "grouped_linear",
-    "grouped_outer",
+    "gemm",
     "invert_index",
     "make_plan",
+    "outer",
     "permute",
     "route",
-    "router_logits",
     "router_loss",
     "router_loss_backward",
     "sort_slots",

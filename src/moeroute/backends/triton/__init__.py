@@ -1,8 +1,6 @@
 """Triton kernels for NVIDIA GPUs. docs/gpu.md explains how they work."""
 
-from moeroute.backends.triton.gemm.experts import gated_experts, grouped_linear
-from moeroute.backends.triton.gemm.outer import grouped_outer
-from moeroute.backends.triton.gemm.router import router_logits
+from moeroute.backends.reference import activation_backward, gemm, outer
 from moeroute.backends.triton.routing.count import count_slots
 from moeroute.backends.triton.routing.gate import gate
 from moeroute.backends.triton.routing.gate_backward import gate_backward
@@ -17,18 +15,17 @@ from moeroute.backends.triton.routing.unpermute_backward import unpermute_backwa
 from moeroute.runtime.memory import allocator
 
 __all__ = [
+    "activation_backward",
     "allocator",
     "count_slots",
     "gate",
     "gate_backward",
-    "gated_experts",
-    "grouped_linear",
-    "grouped_outer",
+    "gemm",
     "invert_index",
     "make_plan",
+    "outer",
     "permute",
     "route",
-    "router_logits",
     "router_loss",
     "router_loss_backward",
     "sort_slots",

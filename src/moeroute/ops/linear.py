@@ -1,0 +1,188 @@
+"""One projection on its own: of rows that are sorted by expert, of a dense layer, and of a router."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from moeroute.backends.protocol import Backend, GemmSpec
+from moeroute.ops.dispatch import NO_OPTIONS, Derivative, NoOptions, operator
+from moeroute.ops.products import ProjectionBackward, Runs, Side, projection_flops, projection_launch
+from moeroute.ops.projection import (
+    PLAIN,
+    Projection,
+    ProjectionSpec,
+    autocast_dtype,
+    cast,
+    check_projection,
+    needs_cast,
+    take_apart,
+)
+from moeroute.ops.quantized import QuantizedWeight
+from moeroute.runtime.cache import prepared
+from moeroute.runtime.checks import (
+    FLOATING,
+    INTEGER,
+    MAX_INDEX,
+    check_count,
+    check_matrix,
+    check_shape,
+    check_tensor,
+    wrong_shape,
+)
+from moeroute.runtime.metadata import Fixed, Rows, Strided
+
+Maybe = Tensor | None
+_SERVED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def grouped_linear(rows: Tensor, projection: Projection | Tensor, offsets: Tensor) -> Tensor:
+    """`weight[e] @ rows[r] + bias[e]` for the rows of expert e's run, as [R, N]. Rows past the last run are 0.
+
+    Args:
+        rows: [R, K].
+        projection: a `Projection`, or its weight [E, N, K] alone.
+        offsets: [E], the end of each run, as in a `Plan`. A run ends no earlier than the one before, nor later than R.
+    """
+    if offsets is None:
+        check_tensor("offsets", offsets, INTEGER)
+    spec, weight, bias, a, b = take_apart("projection", projection)
+    return _prepare_linear((spec, autocast_dtype(rows)), rows, weight, bias, a, b, offsets)
+
+
+def serves(weight: Tensor) -> bool:
+    """Whether `linear` multiplies by this weight itself, at least for few rows."""
+    kind = type(weight)
+    if kind is Tensor or kind is torch.nn.Parameter:
+        return weight.is_cpu and weight.dtype in _SERVED_TYPES and weight.ndim == 2
+    return kind is QuantizedWeight
+
+
+def linear(x: Tensor, weight: Tensor, bias: Maybe = None) -> Tensor:
+    """`F.linear`, on our product for the shapes where that is the faster. `weight` may be quantised."""
+    if isinstance(weight, QuantizedWeight):
+        spec, weight = ProjectionSpec(weight.packing), weight.packed
+    elif serves(weight) and _suits(x, weight):
+        spec = PLAIN
+    else:
+        return functional.linear(x, weight, bias)
+    options, shape = (spec, autocast_dtype(x)), x.shape
+    if len(shape) == 2:
+        return _prepare_linear(options, x, weight, bias, None, None, None)
+    out = _prepare_linear(options, x.reshape(shape[:-1].numel(), shape[-1]), weight, bias, None, None, None)
+    return out.view(*shape[:-1], out.shape[1])
+
+
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    if type(x) is not Tensor or x.is_nested or x.is_sparse or x.shape[-1:] != weight.shape[1:]:
+        return False
+    return x.dtype is weight.dtype or autocast_dtype(x) is not None
+
+
+@prepared
+def _prepare_linear(
+    options: tuple[ProjectionSpec, torch.dtype | None],
+    rows: Rows,
+    weight: Strided,
+    bias: Fixed | None,
+    a: Strided | None,
+    b: Strided | None,
+    offsets: Fixed | None,
+) -> Callable[[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe], Tensor]:
+    spec, autocast = options
+    check_matrix("rows", rows, FLOATING, "[R, K]")
+    parts, axes = (weight, bias, a, b), 2 if offsets is None else 3
+    *experts, _, k = check_projection("projection", spec, parts, rows, autocast is not None, axes)
+    if rows.shape[1] != k:
+        raise wrong_shape("rows", rows, ("R", k), " to match the projection")
+    if offsets is not None:
+        check_shape("offsets", offsets, INTEGER, tuple(experts), rows)
+    dtype = autocast or rows.dtype
+    if needs_cast(dtype, rows, bias) or needs_cast(torch.int32, offsets):
+        return functools.partial(_cast_and_run, spec, dtype)
+    multiply = _linear.prepare(spec, rows, weight, bias, a, b, offsets)
+
+    def run(rows: Tensor, weight: Tensor, bias: Maybe, a: Maybe, b: Maybe, offsets: Maybe) -> Tensor:
+        if offsets is not None:
+            check_count("the number of rows", rows.shape[0])
+        return multiply(rows, weight, bias, a, b, offsets)
+
+    return run
+
+
+def _cast_and_run(
+    spec: ProjectionSpec,
+    dtype: torch.dtype,
+    rows: Tensor,
+    weight: Tensor,
+    bias: Maybe,
+    a: Maybe,
+    b: Maybe,
+    offsets: Maybe,
+) -> Tensor:
+    if offsets is not None:
+        offsets = cast("offsets", offsets, torch.int64).clamp(0, MAX_INDEX).int()
+    return _prepare_linear((spec, dtype), cast("rows", rows, dtype), weight, cast("bias", bias, dtype), a, b, offsets)
+
+
+def _save_factors(ctx: Any, tensors: Sequence[Maybe], _: Tensor) -> None:
+    _, for_weight, _, for_a, for_b = ctx.needs_input_grad[:5]
+    ctx.save_for_backward(tensors[0] if for_weight or for_a or for_b else None, *tensors[1:])
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
+    (rows, *parts, offsets), (for_rows, *needs) = ctx.saved_tensors, ctx.needs_input_grad[:5]
+    backward = ProjectionBackward(ctx.spec, parts, needs, Runs(offsets), Side(grad))
+    return backward.of_rows(clears_tail=True) if for_rows else None, *backward.of_parts(Side(rows))
+
+
+@operator(
+    "linear",
+    derivative=Derivative(_save_factors, _linear_backward),
+    flops=lambda spec, rows, weight, bias, a, *_: projection_flops(spec, rows[0], weight, a),
+)
+def _linear(
+    backend: Backend,
+    spec: ProjectionSpec,
+    rows: Rows,
+    weight: Strided,
+    bias: Fixed | None,
+    a: Strided | None,
+    b: Strided | None,
+    offsets: Fixed | None,
+) -> Callable[[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe], Tensor]:
+    launch = projection_launch(backend, spec, GemmSpec(clears_tail=True), rows, (weight, bias, a, b), offsets)
+    return lambda rows, weight, bias, a, b, offsets: launch(rows, weight, bias, a, b, offsets, None, None, None, None)
+
+
+def router_logits(tokens: Tensor, weight: Tensor) -> Tensor:
+    """`tokens` [T, H] times `weight` [E, H] in float32, under autocast too; in float64 if either is."""
+    if tokens.dtype is not weight.dtype:
+        tokens = cast(
+            "tokens", tokens, torch.float64 if torch.float64 in (tokens.dtype, weight.dtype) else torch.float32
+        )
+    return _router_logits(NO_OPTIONS, tokens, weight)
+
+
+def _router_logits_backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
+    tokens, weight = ctx.saved_tensors
+    for_tokens, for_weight = ctx.needs_input_grad[:2]
+    with torch.autocast(grad.device.type, enabled=False):
+        grad_tokens = (grad @ weight.to(grad.dtype)).to(tokens.dtype) if for_tokens else None
+        return grad_tokens, (grad.T @ tokens.to(grad.dtype)).to(weight.dtype) if for_weight else None
+
+
+@operator(
+    "router_logits",
+    derivative=Derivative(lambda ctx, tensors, _: ctx.save_for_backward(*tensors), _router_logits_backward),
+    flops=lambda spec, tokens, weight: projection_flops(PLAIN, tokens[0], weight, None),
+)
+def _router_logits(
+    backend: Backend, spec: NoOptions, tokens: Rows, weight: Strided
+) -> Callable[[Tensor, Tensor], Tensor]:
+    widening = GemmSpec(widens=tokens.dtype.itemsize < 4)
+    launch = projection_launch(backend, PLAIN, widening, tokens, (weight, None, None, None), None)
+    return lambda tokens, weight: launch(tokens, weight, None, None, None, None, None, None, None, None)
