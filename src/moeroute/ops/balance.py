@@ -1,4 +1,4 @@
-"""Load balancing. Every function is stateless, so that a recomputed or evaluated batch counts nothing twice."""
+"""Load balancing. No function keeps statistics, so that a recomputed or evaluated batch counts nothing twice."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor, int32
 
 from moeroute.backends.protocol import SCORINGS, Backend, LossSpec
 from moeroute.backends.reference.scores import widest_float
+from moeroute.ops.bias_history import add_and_remember
 from moeroute.ops.dispatch import Derivative, operator
 from moeroute.ops.plan import Counting, count_ids, slot_counter
 from moeroute.runtime.cache import prepared
@@ -27,6 +28,7 @@ from moeroute.runtime.checks import (
 )
 from moeroute.runtime.errors import invalid
 from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots
+from moeroute.runtime.private import is_plain
 
 Maybe = Tensor | None
 _REAL = Dtypes(FLOATING.members | INTEGER.members, "of an integer or floating type")
@@ -83,7 +85,10 @@ def _prepare_z_loss(options: tuple[()], logits: Rows, mask: Flat | None) -> Call
 
 
 def update_selection_bias(bias: Tensor, load: Tensor, rate: float) -> None:
-    """Move `bias` [E] in place by `rate`: up for the experts below the mean `load`, down for those above it."""
+    """Move `bias` [E] in place by `rate`: up for the experts below the mean `load`, down for those above it.
+
+    A checkpointed forward pass that came before is still recomputed with the bias that it had.
+    """
     shape = check_tensor("bias", bias, FLOATING)
     if len(shape) != 1:
         raise invalid("bias", "of shape [E]", list(shape))
@@ -97,7 +102,10 @@ def update_selection_bias(bias: Tensor, load: Tensor, rate: float) -> None:
     load = load.detach().to(widest_float(load)) if load.is_floating_point() else load.long()
     direction = torch.sub(load.sum(), load, alpha=shape[0]).sign_()
     target = bias.detach() if bias.requires_grad else bias
-    target.add_(direction, alpha=rate)
+    if torch.compiler.is_compiling() or not is_plain(target):
+        target.add_(direction, alpha=rate)
+    else:
+        add_and_remember(target, direction, rate)
 
 
 def _save_loss(ctx: Any, tensors: Sequence[Maybe], outputs: Sequence[Tensor]) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, int32
 
 from moeroute.backends.protocol import SCORINGS, Backend, GateInputs, GateSpec
+from moeroute.ops.bias_history import as_in_forward
 from moeroute.ops.dispatch import Derivative, operator
 from moeroute.runtime.cache import maker, prepared
 from moeroute.runtime.checks import (
@@ -26,7 +27,8 @@ from moeroute.runtime.checks import (
     wrong_shape,
 )
 from moeroute.runtime.errors import invalid
-from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots
+from moeroute.runtime.metadata import Fixed, Flat, Meta, Rows, Slots
+from moeroute.runtime.private import is_plain
 
 
 class Groups(NamedTuple):
@@ -124,11 +126,13 @@ def check_extras(
     """Validate the sizes of the optional tensors, and return the bias as the operator takes it."""
     if mask is not None and mask.shape != logits.shape[:-1]:
         raise wrong_shape("mask", mask, logits.shape[:-1])
-    if replay is None:
-        return bias.detach() if bias is not None and bias.requires_grad else bias
-    if replay.shape != (*logits.shape[:-1], k):
+    if replay is not None and replay.shape != (*logits.shape[:-1], k):
         raise wrong_shape("expert_ids", replay, (*logits.shape[:-1], k))
-    return None
+    if replay is not None or bias is None:
+        return None
+    if not bias.is_contiguous() and not torch.compiler.is_compiling() and is_plain(bias):
+        bias = as_in_forward(bias)  # The operator will see only a copy.
+    return bias.detach() if bias.requires_grad else bias
 
 
 def gate_spec(
@@ -182,10 +186,13 @@ def choose_experts(
 ) -> Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None, int], tuple[Tensor, Tensor]]:
     launch, is_matrix = backend.gate(spec, GateInputs(logits, bias, mask, replay)), logits.ndim == 2
     new_weights, new_ids = (backend.allocator(logits.device, dtype, spec.k) for dtype in (spec.dtype, int32))
+    is_real = isinstance(logits, Meta)
 
     def run(
         logits: Tensor, bias: Tensor | None, mask: Tensor | None, replay: Tensor | None, tokens: int
     ) -> tuple[Tensor, Tensor]:
+        if bias is not None and is_real:  # Here, and not above the operator, so that compiled graphs do it too.
+            bias = as_in_forward(bias)
         leading = tokens if is_matrix else logits.shape[:-1]
         weights, ids = new_weights(leading), new_ids(leading)
         launch(tokens, logits, bias, mask, replay, None, weights, ids, None)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, int32
 
 from moeroute.backends.protocol import Backend, GateInputs, GateSpec, PlanSpec
+from moeroute.ops.bias_history import as_in_forward
 from moeroute.ops.dispatch import Derivative, operator
 from moeroute.ops.gate import Groups, as_groups, check_extras, check_gate, logits_gradient, save_choice
 from moeroute.ops.plan import Plan, as_bounds, check_plan_sizes, plan_allocator, plan_spec
 from moeroute.runtime.cache import maker, prepared
 from moeroute.runtime.checks import FLOATING, check_matrix
-from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots
+from moeroute.runtime.metadata import Fixed, Flat, Meta, Rows, Slots
 
 _Results = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
@@ -85,11 +86,13 @@ def _route(
 ) -> Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None, int, int], _Results]:
     launch, k = backend.route(spec.gate, spec.plan, GateInputs(logits, bias, mask, replay)), spec.gate.k
     new_weights, new_ids = (backend.allocator(logits.device, dtype, k) for dtype in (spec.gate.dtype, int32))
-    new_plan = plan_allocator(backend, spec.plan, logits.device, k)
+    new_plan, is_real = plan_allocator(backend, spec.plan, logits.device, k), isinstance(logits, Meta)
 
     def run(
         logits: Tensor, bias: Tensor | None, mask: Tensor | None, replay: Tensor | None, tokens: int, capacity: int
     ) -> _Results:
+        if bias is not None and is_real:
+            bias = as_in_forward(bias)
         weights, ids, plan = new_weights(tokens), new_ids(tokens), new_plan(tokens, capacity)
         launch(tokens, capacity, logits, bias, mask, replay, weights, ids, plan)
         return weights, ids, *plan

@@ -51,6 +51,26 @@ current_cuda_device: Callable[[], int] = find("torch._C:_cuda_getDevice") or tor
 current_cuda_stream: Callable[[int], int] = find("torch._C:_cuda_getCurrentRawStream") or (
     lambda device: torch.cuda.current_stream(device).cuda_stream
 )
+current_backward_pass: Callable[[], int] = find("torch._C:_current_graph_task_id") or (lambda: -1)
+"""Negative outside one."""
+next_node_number: Callable[[], int] = find("torch.autograd:_get_sequence_nr") or (lambda: 0)
+"""Autograd numbers the nodes that each thread makes."""
+_current_node = find("torch._C:_current_autograd_node") or (lambda: None)
+
+
+def current_node_number() -> int:
+    """Of the node that the backward pass is running. Outside one it is that of no node made so far."""
+    node = _current_node()
+    return next_node_number() if node is None else node._sequence_nr()
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    _require("torch.autograd:Variable._execution_engine", "follow a backward pass").queue_callback(callback)
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def may_have_tangents() -> bool:

@@ -1,0 +1,102 @@
+"""Gives a recomputed gate the selection bias that its forward pass had.
+
+Activation checkpointing runs the gate again during the backward pass. Had the bias moved by then, gradients would go
+through other experts than the output came from. Autograd numbers its nodes as a thread makes them, so the node that
+asks for the recomputation tells which updates came after its forward pass.
+"""
+
+import weakref
+from collections import deque
+from threading import get_ident
+from typing import NamedTuple
+
+from torch import Tensor
+
+from moeroute.runtime import private
+from moeroute.runtime.errors import ArgumentError
+
+KEPT_UPDATES = 64
+
+
+class _Update(NamedTuple):
+    next_node: int
+    before: Tensor | None
+    """None once it has been forgotten."""
+
+
+class _Recomputation(NamedTuple):
+    backward_pass: int
+    node: int
+    earlier_bias: Tensor | None
+
+
+class _History:
+    """Of one bias, as one thread uses it."""
+
+    def __init__(self) -> None:
+        self.thread, self.version = get_ident(), -1
+        self.updates: deque[_Update] = deque()
+        self.recomputation: _Recomputation | None = None
+
+    def earlier_bias(self) -> Tensor | None:
+        """The bias in the forward pass that is being recomputed, or None if it is as it was."""
+        outer, backward_pass = self.recomputation, private.current_backward_pass()
+        if outer is not None and outer.backward_pass != backward_pass:
+            return outer.earlier_bias  # Nested checkpoints: the outer recomputation made this node.
+        node = private.current_node_number()
+        update = next((update for update in self.updates if update.next_node > node), None)
+        if update is not None and update.before is None:
+            raise _too_early(f"was updated more than {KEPT_UPDATES} times")
+        self.recomputation = _Recomputation(backward_pass, node, None if update is None else update.before)
+        private.after_backward_pass(lambda: setattr(self, "recomputation", None))
+        return self.recomputation.earlier_bias
+
+
+_histories: dict[int, _History] = {}
+"""By address, which a bias shares with its detached aliases."""
+
+
+def as_in_forward(bias: Tensor) -> Tensor:
+    """`bias`, or during a recomputation what it then held."""
+    version, address = private.version_of(bias), bias.data_ptr()
+    history = _histories.get(address)
+    if private.current_backward_pass() < 0:
+        if history is None:
+            weakref.finalize(bias.untyped_storage(), _histories.pop, address, None)
+        if history is None or history.thread != get_ident():
+            history = _histories[address] = _History()
+        history.version, history.recomputation = version, None
+        return bias
+    if history is None:
+        return bias
+    if history.version != version:
+        raise _too_early("was changed in place, other than by an uncompiled update_selection_bias on the same thread,")
+    earlier = history.earlier_bias()
+    return bias if earlier is None else earlier
+
+
+def add_and_remember(bias: Tensor, direction: Tensor, rate: float) -> None:
+    """`bias += rate * direction`, in a way that `as_in_forward` can see past."""
+    history = _histories.get(bias.data_ptr())
+    if history and history.recomputation and history.recomputation.node == private.current_node_number():
+        raise ArgumentError(
+            "update_selection_bias must be called outside the checkpointed function, whose recomputation repeats it"
+        )
+    if history is None or (history.thread, history.version) != (get_ident(), private.version_of(bias)):
+        bias.add_(direction, alpha=rate)
+        return
+    updates = history.updates
+    updates.append(_Update(private.next_node_number(), bias.clone()))
+    if len(updates) > KEPT_UPDATES + 1:
+        updates.popleft()
+    if len(updates) > KEPT_UPDATES:
+        updates[0] = updates[0]._replace(before=None)
+    bias.add_(direction, alpha=rate)
+    history.version = private.version_of(bias)
+
+
+def _too_early(what_happened: str) -> ArgumentError:
+    return ArgumentError(
+        f"the selection bias {what_happened} between a checkpointed forward pass and its recomputation, "
+        "which would choose other experts: change it after the backward pass"
+    )
