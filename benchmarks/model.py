@@ -1,16 +1,22 @@
-"""A whole model before and after `moeroute.hf.patch`, in turns: decoding, prefill, loss and memory.
+"""A whole model with and without moeroute, in turns.
 
-python benchmarks/model.py
+python benchmarks/model.py                   decoding, prefill, loss and memory, before and after `patch`
+python benchmarks/model.py lora-decoding     patched: a LoRA on the experts, merged and unmerged
+python benchmarks/model.py lora-step         a training step of that LoRA, before and after `patch`
+python benchmarks/model.py full-step         a training step of every weight, before and after `patch`
+python benchmarks/model.py compiled          patched: eager decoding, and compiled with a static cache
 
-The default checkpoint is a 2.5 GB download.
+The default checkpoint is a 2.5 GB download. The LoRA measurements need peft.
 """
 
+import copy
 import inspect
 import resource
 import statistics
 import sys
 import time
 from collections import defaultdict
+from functools import partial
 from pydoc_data.topics import topics
 from typing import Annotated, Literal
 
@@ -19,7 +25,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, StaticCache
 
 import moeroute.hf
 from moeroute.bench.report import machine_line
@@ -27,6 +33,7 @@ from moeroute.bench.results import describe_machine
 
 SWITCHES = {"transformers": moeroute.hf.unpatch, "moeroute": moeroute.hf.patch}
 DECODING_PROMPT = 32
+DECODING = "Decoding, tokens/s"
 
 
 def prose(tokenizer, length, device):
@@ -49,13 +56,15 @@ def prefill_rate(model, ids):
     return ids.shape[1] / (clock(ids.device) - start)
 
 
-def decoding_rate(model, ids):
+def decoding_rate(model, ids, step=None, static_cache=None):
     """The tokens are given, so that both contenders do the same work."""
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # By release.
-    cache = {name: model(ids[:, :DECODING_PROMPT], logits_to_keep=1)[name]}
+    if static_cache is not None:
+        static_cache.reset()
+    cache = {name: model(ids[:, :DECODING_PROMPT], logits_to_keep=1, **{name: static_cache})[name]}
     start = clock(ids.device)
     for token in ids[:, DECODING_PROMPT:].split(1, 1):
-        model(token, **cache).logits.argmax(-1).item()
+        (step or model)(token.clone(memory_format=torch.contiguous_format), **cache).logits.argmax(-1).item()
     return (ids.shape[1] - DECODING_PROMPT) / (clock(ids.device) - start)
 
 
@@ -65,38 +74,127 @@ def peak_megabytes(device):
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
+def step_seconds(model, ids):
+    """With plain SGD, whose state takes no memory. Its rate is 0, so that every round sees the same weights."""
+    optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], lr=0)
+    start = clock(ids.device)
+    model(ids, labels=ids, use_cache=False).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return clock(ids.device) - start
+
+
+def with_lora(model, rank):
+    """Both factors are random, as after training."""
+    from peft import LoraConfig, get_peft_model
+
+    experts = ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]
+    return get_peft_model(
+        model, LoraConfig(r=rank, target_modules=[], target_parameters=experts, init_lora_weights=False)
+    )
+
+
+def in_turns(contenders, rounds, warm_up=True):
+    """Each contender is a function that gives figures by their labels. The result is by label, and then by name."""
+    samples = defaultdict(lambda: defaultdict(list))
+    for turn in track(range(-warm_up, rounds), "Timing", transient=True):
+        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+            for label, figure in contenders[name]().items():
+                samples[label][name] += [figure] if turn >= 0 else []
+    return {label: {name: figures[name] for name in contenders} for label, figures in samples.items()}
+
+
+def before_and_after(model, measure):
+    def contend(switch):
+        switch(model)
+        return measure()
+
+    return {name: partial(contend, switch) for name, switch in SWITCHES.items()}
+
+
 @torch.inference_mode()
+def inference(model, prompt, continued, rounds):
+    def costs():  # Also the warm-up. moeroute is second, so its peak includes Numba's.
+        loss = model(prompt, labels=prompt).loss.item()
+        decoding_rate(model, continued[:, : DECODING_PROMPT + 1])
+        weights = model.get_memory_footprint() / 1e6
+        return {"Loss": loss, "Weights, MB": weights, "Peak memory so far, MB": peak_megabytes(model.device)}
+
+    def speeds():
+        prefill = f"Prefill of {prompt.shape[1]}, tokens/s"
+        return {DECODING: decoding_rate(model, continued), prefill: prefill_rate(model, prompt)}
+
+    once = in_turns(before_and_after(model, costs), 1, warm_up=False)
+    return once | in_turns(before_and_after(model, speeds), rounds, warm_up=False)
+
+
+def lora_decoding(model, continued, rank, rounds):
+    moeroute.hf.patch(model)
+    adapted = with_lora(model, rank)
+    merged = copy.deepcopy(adapted).merge_and_unload()
+    contenders = {
+        "merged": lambda: {DECODING: decoding_rate(merged, continued)},
+        f"unmerged, rank {rank}": lambda: {DECODING: decoding_rate(adapted.get_base_model(), continued)},
+    }
+    with torch.inference_mode():
+        return in_turns(contenders, rounds)
+
+
+def training(model, ids, rounds):
+    def speed():
+        return {f"Steps of {ids.shape[1]} tokens, tokens/s": ids.shape[1] / step_seconds(model, ids)}
+
+    return in_turns(before_and_after(model.train(), speed), rounds)
+
+
+@torch.no_grad()
+def compiled_decoding(model, continued, rounds):
+    moeroute.hf.patch(model)
+    step, cache = torch.compile(model, fullgraph=True), StaticCache(model.config, max_cache_len=continued.shape[1])
+    contenders = {
+        "eager": lambda: {DECODING: decoding_rate(model, continued)},
+        "compiled": lambda: {DECODING: decoding_rate(model, continued, step, cache)},
+    }
+    return in_turns(contenders, rounds)
+
+
 def main(
+    what: Annotated[
+        Literal["inference", "lora-decoding", "lora-step", "full-step", "compiled"], typer.Argument()
+    ] = "inference",
     checkpoint: str = "ibm-granite/granite-3.1-1b-a400m-instruct",
     device: str = "cpu",
     dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16",
     rounds: Annotated[int, typer.Option(min=1)] = 5,
     prefill: Annotated[int, typer.Option(min=2, help="Tokens in the prompt.")] = 512,
     decode: Annotated[int, typer.Option(min=1, help="Tokens decoded in each round.")] = 32,
+    train: Annotated[int, typer.Option(min=2, help="Tokens in a training step.")] = 512,
+    rank: Annotated[int, typer.Option(min=1, help="The LoRA's rank.")] = 8,
+    layers: Annotated[int | None, typer.Option(min=1, help="Keep only the first layers.")] = None,
 ):
-    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=getattr(torch, dtype)).to(device)
-    ids = prose(AutoTokenizer.from_pretrained(checkpoint), max(prefill, DECODING_PROMPT + decode), model.device)
-    prompt, continued = ids[:, :prefill], ids[:, : DECODING_PROMPT + decode]
+    torch.manual_seed(0)
+    depth = {} if layers is None else {"num_hidden_layers": layers}
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=getattr(torch, dtype), **depth).to(device)
+    text = partial(prose, AutoTokenizer.from_pretrained(checkpoint), device=model.device)
+    continued = text(DECODING_PROMPT + decode)
     for weight in model.parameters():
-        weight.sum()  # Pages in a memory-mapped checkpoint, so that neither contender is charged for it.
+        weight.detach().sum()  # Pages in a memory-mapped checkpoint, so that neither contender is charged for it.
 
-    samples = defaultdict(lambda: defaultdict(list))
-    for name, switch in SWITCHES.items():  # Also the warm-up. moeroute is second, so its peak includes Numba's.
-        switch(model)
-        samples["Loss"][name].append(model(prompt, labels=prompt).loss.item())
-        decoding_rate(model, ids[:, : DECODING_PROMPT + 1])
-        samples["Weights, MB"][name].append(model.get_memory_footprint() / 1e6)
-        samples["Peak memory so far, MB"][name].append(peak_megabytes(model.device))
-    for turn in track(range(rounds), "Timing", transient=True):
-        for name in sorted(SWITCHES, reverse=turn % 2 == 1):
-            SWITCHES[name](model)
-            samples["Decoding, tokens/s"][name].append(decoding_rate(model, continued))
-            samples[f"Prefill of {prefill}, tokens/s"][name].append(prefill_rate(model, prompt))
+    match what:
+        case "inference":
+            samples = inference(model, text(prefill), continued, rounds)
+        case "lora-decoding":
+            samples = lora_decoding(model, continued, rank, rounds)
+        case "lora-step" | "full-step":
+            samples = training(with_lora(model, rank) if what == "lora-step" else model, text(train), rounds)
+        case "compiled":
+            samples = compiled_decoding(model, continued, rounds)
 
-    table = Table("", *SWITCHES, "Ratio", title=f"{checkpoint}, {dtype}")
+    title = f"{checkpoint}, {dtype}, {what}" + (f", {layers} layers" if layers else "")
+    table = Table("", *next(iter(samples.values())), "Ratio", title=title)
     table.caption = machine_line(describe_machine(model.device))
-    for label, values in samples.items():
-        before, after = (statistics.median(values[name]) for name in SWITCHES)
+    for label, figures in samples.items():
+        before, after = map(statistics.median, figures.values())
         table.add_row(label, f"{before:.4g}", f"{after:.4g}", f"{after / before:.3f}")
     Console(markup=False).print(table)
 

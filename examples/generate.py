@@ -36,7 +36,11 @@ def expert_loads(model, experts_names, ids):
     loads = []
 
     def count(experts, arguments):
-        loads.append(moeroute.expert_load(arguments[1], len(experts.down_proj)).cpu())
+        rows, *choice = arguments
+        if choice:
+            loads.append(moeroute.expert_load(choice[0], len(experts.down_proj)).cpu())
+        else:  # Llama 4 gives each expert a run of rows, which are zero unless it was chosen.
+            loads.append(rows.unflatten(0, (len(experts.down_proj), -1)).any(2).sum(1).cpu())
 
     hooks = [model.get_submodule(name).register_forward_pre_hook(count) for name in experts_names]
     model(ids.to(model.device))

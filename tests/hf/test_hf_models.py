@@ -4,29 +4,34 @@ import copy
 import io
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 from moeroute import ArgumentError, hf
-from moeroute.hf.experts import activation_of
 from moeroute.hf.routers import FusedRouter
-from moeroute.verify import formulas
-from support.experts import assert_by_row
-from support.hf import FAMILIES, output_and_gradients, prompt, tiny_model, transformers
-from support.layers import DEVICES, assert_matches
+from support.hf import (
+    FAMILIES,
+    FUSED,
+    WITH_A_NORM,
+    assert_gradients_change_no_bit,
+    compiled,
+    enable_checkpointing,
+    operators,
+    output_and_gradients,
+    prompt,
+    tiny_model,
+    transformers,
+)
+from support.layers import assert_matches, each_device
 
-
-@pytest.fixture(params=DEVICES)
-def device(request, set_threads):
-    set_threads(1)  # On tensors this small a second thread only spins.
-    return request.param
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_output_and_gradients_match_eager(device, family, monkeypatch):
+@each_device
+def test_output_and_gradients_match_eager(device, family):
     model = tiny_model(family, device)
     expected = output_and_gradients(model)
     report = hf.patch(model)
@@ -35,12 +40,10 @@ def test_output_and_gradients_match_eager(device, family, monkeypatch):
         assert [reason in text for text in report.skipped.values()] == [True] * len(report.experts)
     else:
         assert (len(report.patched), report.skipped) == (len(report.experts), {})
-
-    spies = [mock.Mock(wraps=function) for function in (hf.experts.apply_experts, hf.experts.run_experts)]
-    monkeypatch.setattr(hf.experts, "apply_experts", spies[0])
-    monkeypatch.setattr(hf.experts, "run_experts", spies[1])
     assert_matches(output_and_gradients(model), expected)
-    assert sum(spy.call_count for spy in spies) == len(report.experts) > 0
+    counts = operators(model)
+    assert counts[FUSED] == (0 if family in WITH_A_NORM else len(report.experts))
+    assert counts["moeroute.linear"] >= len(report.dense) > len(report.experts) > 0 or device != "cpu"
 
 
 def test_selected_by_name_when_loading(tmp_path):
@@ -51,23 +54,25 @@ def test_selected_by_name_when_loading(tmp_path):
     assert_matches(output_and_gradients(loaded), output_and_gradients(model))
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "llama4_text"])
+@each_device
 def test_generation(device, family):
     model = tiny_model(family, device)
     expected = model.generate(prompt(device), max_new_tokens=8, do_sample=False)
     with torch.inference_mode():
-        assert hf.patch(model).patched
+        assert hf.patch(model).experts
         assert torch.equal(model.generate(prompt(device), max_new_tokens=8, do_sample=False), expected)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+@each_device
 def test_fine_tuning_with_the_auxiliary_loss(device, family, checkpointing):
     def fine_tune(prepare):
         model = tiny_model(family, device, router_aux_loss_coef=1.0).train()
         prepare(model)
         if checkpointing:
-            model.gradient_checkpointing_enable()
+            enable_checkpointing(model)
         optimizer, history = torch.optim.SGD(model.parameters(), lr=0.05), []
         for _ in range(3):
             result = model(prompt(device), labels=prompt(device), output_router_logits=True, use_cache=False)
@@ -84,6 +89,7 @@ def test_fine_tuning_with_the_auxiliary_loss(device, family, checkpointing):
 
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3", "gpt_oss"])
 @pytest.mark.parametrize("autocast", [False, True])
+@each_device
 def test_bfloat16_keeps_every_modules_types(device, family, autocast):
     model = tiny_model(family, device)
     report, seen = hf.patch(model), []
@@ -103,6 +109,7 @@ def test_bfloat16_keeps_every_modules_types(device, family, autocast):
         assert [(part.dtype, part.shape) for part in actual] == [(part.dtype, part.shape) for part in expected]
 
 
+@each_device
 def test_weights_are_neither_copied_nor_added(device):
     model = tiny_model("gpt_oss", device)
     before = {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
@@ -112,8 +119,9 @@ def test_weights_are_neither_copied_nor_added(device):
     assert not any(torch.is_tensor(value) for module in model.modules() for value in vars(module).values())
 
 
-def test_a_saved_model_loads_without_moeroute(tmp_path):
-    model = tiny_model("mixtral")
+@pytest.mark.parametrize("family", ["mixtral", "llama4_text"])
+def test_a_saved_model_loads_without_moeroute(tmp_path, family):
+    model = tiny_model(family)
     model.save_pretrained(tmp_path / "before")
     hf.patch(model)
     model.save_pretrained(tmp_path / "after")
@@ -142,8 +150,9 @@ def test_copies_stay_patched_and_use_their_own_weights():
         assert torch.equal(other(prompt()).logits, expected)
 
 
-def test_patching_twice_and_unpatching():
-    model = tiny_model("mixtral", implementation=None)
+@pytest.mark.parametrize("family", ["mixtral", "llama4_text"])
+def test_patching_twice_and_unpatching(family):
+    model = tiny_model(family, implementation=None)
     default, classes = model.config._experts_implementation, [type(module) for module in model.modules()]
     expected = model(prompt()).logits
     assert hf.patch(model) == hf.patch(model)
@@ -160,16 +169,37 @@ def test_unpatch_restores_the_earlier_implementation(implementation):
         assert model.config._experts_implementation == ("moeroute" if switch is hf.patch else implementation)
 
 
-def test_unpatching_a_model_leaves_alone_another_with_its_config():
+def test_switching_a_model_leaves_alone_another_with_its_config():
     first = tiny_model("mixtral")
     second = type(first)(first.config)
     hf.patch(first)
-    hf.unpatch(second)
-    assert first.config._experts_implementation == "moeroute"
-    hf.patch(second)
+    third = type(first)(first.config)
+    assert [operators(model)[FUSED] for model in (first, second, third)] == [2, 0, 2]
     hf.unpatch(first)
-    hf.unpatch(second)
-    assert first.config._experts_implementation == "eager"
+    assert [operators(model)[FUSED] for model in (first, second, third)] == [0, 0, 2]
+
+
+def test_the_modules_of_a_patched_model_still_share_its_configs():
+    text = tiny_model("qwen3_vl_moe_text").config
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+    model = transformers.Qwen3VLMoeForConditionalGeneration(config)
+    before = config.text_config._experts_implementation
+    hf.patch(model)
+    assert model.config is model.model.config
+    assert model.config.text_config is model.model.language_model.layers[0].mlp.experts.config
+    assert model.config.text_config._experts_implementation == "moeroute"
+    assert config.text_config._experts_implementation == before != "moeroute"
+
+
+def test_a_choice_made_after_patching_takes_effect_and_stands():
+    model = tiny_model("mixtral")
+    hf.patch(model)
+    for choice, calls in ("eager", 0), ("moeroute", 2), ("batched_mm", 0):
+        model.set_experts_implementation(choice)
+        assert operators(model)[FUSED] == calls
+    hf.unpatch(model)
+    assert model.config._experts_implementation == "batched_mm"
 
 
 def keep_forward(router):
@@ -213,27 +243,32 @@ def test_a_wrapped_model_on_the_meta_device():
 
 def test_the_report_reads_well():
     assert str(hf.patch(tiny_model("phimoe"))) == (
-        "moeroute runs 2 experts modules and 0 of 2 routers.\n"
+        "moeroute runs 2 experts modules, 9 dense layers and 0 of 2 routers.\n"
         "Skipped model.layers.0.mlp.router and 1 more: its choice is not a top-k."
     )
 
 
+@each_device
 def test_a_patched_block_compiles_as_one_graph(device):
-    torch.compiler.reset()
     model = tiny_model("deepseek_v3", device)
     block, x = model.model.layers[0].mlp, torch.randn(2, 9, 32, device=device)
     expected = block(x)
     hf.patch(model)
-    assert_matches(torch.compile(block, fullgraph=True, backend="aot_eager")(x), expected)
+    assert_matches(compiled(block)(x), expected)
 
 
-@pytest.mark.parametrize(
-    ("family", "message"), [("llama", "it has no experts"), ("llama4_text", "Llama4TextExperts does not use")]
-)
-def test_models_without_the_experts_interface_are_refused(family, message):
-    model = tiny_model(family, **({"intermediate_size_mlp": 16} if "4" in family else {}))
-    with pytest.raises(ArgumentError, match=message):
-        hf.patch(model)
+def test_decoding_with_a_static_cache_compiles_as_one_graph():
+    model = tiny_model("granitemoe", num_hidden_layers=1)
+    options = {"max_new_tokens": 3, "do_sample": False, "cache_implementation": "static"}
+    expected = model.generate(prompt(), **options)
+    hf.patch(model)
+    model.forward = compiled(model.forward, backend="eager")
+    assert torch.equal(model.generate(prompt(), **options), expected)
+
+
+def test_a_model_without_experts_is_refused():
+    with pytest.raises(ArgumentError, match="it has no experts"):
+        hf.patch(tiny_model("llama"))
 
 
 def test_quantised_experts_are_refused_before_anything_changes():
@@ -254,73 +289,12 @@ def test_only_transformers_models_are_taken(function):
         function(nn.Linear(2, 2))
 
 
-def small_experts(device="cpu", **options):
-    """An experts module, and arguments with repeated ids and the marker of another rank's expert."""
-    experts = tiny_model("mixtral", device, **options).model.layers[0].mlp.experts
-    ids = torch.tensor([[3, 3], [8, 1], [8, 8]], device=device)
-    return experts, (torch.randn(3, 32, device=device), ids, torch.rand(3, 2, device=device))
-
-
-def assert_serves(experts, arguments, gate, after=lambda rows, expert: rows):
-    def run(expert, rows):
-        return after(
-            gate(rows @ experts.gate_up_proj[expert].double().T) @ experts.down_proj[expert].double().T, expert
-        )
-
-    assert_by_row(hf.experts_forward(experts, *arguments), formulas.mix_experts(*arguments, 8, run))
-
-
-@pytest.mark.parametrize(
-    ("hidden_act", "name"),
-    [
-        *[("silu", "silu"), ("swish", "silu"), ("gelu", "gelu"), ("gelu_python", "gelu"), ("relu", "relu")],
-        *[("gelu_new", "gelu_tanh"), ("gelu_pytorch_tanh", "gelu_tanh"), ("quick_gelu", None), ("gelu_10", None)],
-    ],
-)
-def test_an_activation_is_fused_only_if_it_is_the_same_function(device, hidden_act, name):
-    experts, arguments = small_experts(device, hidden_act=hidden_act)
-    assert activation_of(experts) == (name or experts._apply_gate)
-    assert_serves(experts, arguments, experts._apply_gate)
-
-
-def test_a_hooked_activation_or_a_replaced_gate_is_called():
-    experts, arguments = small_experts()
-    with experts.act_fn.register_forward_hook(lambda module, args, output: output + 1):
-        assert_serves(experts, arguments, experts._apply_gate)
-    experts._apply_gate = lambda rows: rows[..., :16].tanh()
-    assert_serves(experts, arguments, experts._apply_gate)
-
-
-def test_interleaved_weights_with_the_default_gate(device):
-    experts, arguments = small_experts(device)
-    experts.is_concatenated = False
-    assert_serves(experts, arguments, lambda rows: experts.act_fn(rows[:, ::2]) * rows[:, 1::2])
-
-
-def test_a_norm_after_the_experts_gets_each_rows_expert(device):
-    experts, arguments = small_experts(device)
-    gains = torch.randn(8, 32, device=device)
-    experts.has_post_expert_norm = True
-    experts._apply_post_expert_norm = norm = lambda rows, ids: nn.functional.rms_norm(rows, [32]) * gains[ids]
-    assert_serves(experts, arguments, experts._apply_gate, norm)
-
-
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "llama4_text"])
+@each_device
 def test_bfloat16_gives_the_same_bits_with_and_without_gradients(device, family):
     model = tiny_model(family, device).bfloat16()
     hf.patch(model)
-    with torch.no_grad():
-        inferred = model(prompt(device)).logits
-    assert torch.equal(model(prompt(device)).logits, inferred)
-
-
-def test_an_activation_whose_forward_was_replaced_is_called():
-    model = tiny_model("mixtral")
-    for layer in model.model.layers:
-        layer.mlp.experts.act_fn.forward = torch.tanh
-    expected = output_and_gradients(model)
-    hf.patch(model)
-    assert_matches(output_and_gradients(model), expected)
+    assert_gradients_change_no_bit(model)
 
 
 def test_experts_that_only_report_a_floating_type_are_refused():

@@ -5,7 +5,7 @@ import importlib
 import pytest
 
 from moeroute import hf
-from moeroute.hf.experts import activation_of
+from moeroute.hf.gates import fused_gate
 from support.hf import output_and_gradients, tiny_model, transformers
 from support.layers import assert_matches
 
@@ -33,9 +33,9 @@ def test_routers_that_cannot_be_traced_are_skipped_with_that_reason(monkeypatch,
 @pytest.mark.parametrize("name", ["_forward_hooks", "_forward_pre_hooks"])
 def test_an_activation_whose_hooks_cannot_be_seen_is_called(name):
     experts = tiny_model("mixtral").model.layers[0].mlp.experts
-    assert activation_of(experts) == "silu"
+    assert fused_gate(experts, 32) == ("silu", False)
     delattr(experts.act_fn, name)
-    assert activation_of(experts) == experts._apply_gate
+    assert fused_gate(experts, 32) is None
 
 
 @pytest.fixture
@@ -48,9 +48,9 @@ def without_the_default_gate(monkeypatch):
     importlib.reload(hf.private)
 
 
-def test_a_gate_that_is_not_known_to_be_the_default_is_called(without_the_default_gate):
+def test_a_gate_that_is_not_known_to_be_the_default_is_traced(without_the_default_gate):
     experts = without_the_default_gate.model.layers[0].mlp.experts
-    assert activation_of(experts) == experts._apply_gate
+    assert fused_gate(experts, 32) == ("silu", False)
     assert len(patch_and_compare(without_the_default_gate).experts) == 2
     experts.is_concatenated = False
     assert hf.patch(without_the_default_gate).experts == ["model.layers.1.mlp.experts"]

@@ -1,9 +1,11 @@
 """Tiny random transformers models."""
 
+import collections
 import dataclasses
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 transformers = pytest.importorskip("transformers")
 
@@ -21,6 +23,7 @@ _SMALL = {
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"], 8),
     **dict.fromkeys(["num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts"], 2),
     **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"], 16),
+    "intermediate_size_mlp": 16,
     **dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], 16),
     **dict.fromkeys(["first_k_dense_replace", "num_dense_layers"], 0),
     "n_group": 4,
@@ -35,7 +38,7 @@ FAMILIES = {
     "qwen3_moe": ({"norm_topk_prob": True, "hidden_act": "gelu"}, None),
     "olmoe": ({"hidden_act": "relu2"}, None),
     "granitemoe": ({}, None),
-    "gpt_oss": ({}, None),
+    "gpt_oss": ({"swiglu_limit": 0.5}, None),
     "openai_privacy_filter": ({}, None),
     "deepseek_v2": ({"topk_method": "group_limited_greedy", "routed_scaling_factor": 16.0}, None),
     "deepseek_v3": ({}, None),
@@ -50,7 +53,10 @@ FAMILIES = {
     "lfm2_moe": ({"layer_types": ["full_attention"] * 2}, "epsilon of 1e-06"),
     "ergo": ({}, "layers of its own"),
     "muse_spark_text": ({"moe_hidden_size": 16}, "not a linear map"),
+    "llama4_text": ({}, "does not return just"),
 }
+FUSED = "moeroute.experts"
+WITH_A_NORM = {"ergo", "muse_spark_text"}
 
 
 def tiny_model(family, device="cpu", implementation="eager", **options):
@@ -79,3 +85,42 @@ def output_and_gradients(model):
     output = model(prompt(model.device), use_cache=False)[0]
     output.backward(torch.randn(output.shape, generator=torch.Generator().manual_seed(2)).to(output))
     return {"output": output} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+class Operators(TorchDispatchMode):
+    """Counts the operators that run inside it, by names such as "aten.mm"."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.counts[str(func.overloadpacket)] += 1
+        return func(*args, **(kwargs or {}))
+
+
+@torch.no_grad()
+def operators(module, *arguments):
+    with Operators() as mode:
+        module(*(arguments or [prompt(module.device)]))
+    return mode.counts
+
+
+def compiled(module, backend="aot_eager"):
+    torch.compiler.reset()
+    return torch.compile(module, fullgraph=True, backend=backend)
+
+
+def assert_gradients_change_no_bit(model):
+    """Neither wanting them, nor recomputing for them."""
+    with torch.no_grad():
+        inferred = model(prompt(model.device), use_cache=False)[0]
+    expected = output_and_gradients(model.train())
+    assert torch.equal(expected["output"], inferred)
+    for reentrant in (True, False):
+        enable_checkpointing(model, use_reentrant=reentrant)
+        torch.testing.assert_close(output_and_gradients(model), expected, rtol=0, atol=0)
+
+
+def enable_checkpointing(model, **options):
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)(options or None)

@@ -1,8 +1,10 @@
 """moeroute for transformers. Importing this registers `experts_implementation="moeroute"`."""
 
-from moeroute.hf.experts import experts_forward, register
+from moeroute.hf import experts, lora
+from moeroute.hf.experts import experts_forward
 from moeroute.hf.patching import Report, patch, unpatch
 
-register()
+experts.register()
+lora.register()
 
 __all__ = ["Report", "experts_forward", "patch", "unpatch"]

@@ -5,29 +5,25 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from transformers import activations
 from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
-from transformers.integrations.moe import ExpertsInterface
+from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
 from moeroute.hf import private
+from moeroute.hf.gates import fused_gate, own_gate
 from moeroute.ops.experts import apply_experts, run_experts
 from moeroute.ops.plan import make_plan
-from moeroute.ops.projection import Projection
+from moeroute.ops.projection import LoRA, Projection
 from moeroute.runtime.errors import ArgumentError
-from moeroute.runtime.private import may_have_forward_hooks
+from moeroute.runtime.private import parameter_of
 
 NAME = "moeroute"
 
-# By exact class: a subclass, or a config's name for one, may compute anything.
-_ACTIVATION_NAMES = {
-    activations.SiLUActivation: "silu",
-    nn.SiLU: "silu",
-    activations.GELUActivation: "gelu",
-    activations.GELUTanh: "gelu_tanh",
-    activations.NewGELUActivation: "gelu_tanh",
-    nn.ReLU: "relu",
-}
+Adapters = dict[str, LoRA]
+"""By the name of the parameter that each adapts. `b @ a` has that parameter's own layout."""
+
+_LAYOUT_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
+# The forward that transformers gives to experts: it passes its arguments to the implementation that is selected.
+_SELECTING_FORWARD = use_experts_implementation(type("Experts", (nn.Module,), {})).forward.__code__
 
 
 def register() -> None:
@@ -35,22 +31,37 @@ def register() -> None:
     FP8ExpertsInterface.register(NAME, _refuse_fp8)
 
 
-def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def is_experts(module: nn.Module) -> bool:
+    """Whether a module uses transformers' experts interface."""
+    return all(flag in vars(module) for flag in _LAYOUT_FLAGS)
+
+
+def reaches_us(module: Any) -> bool:
+    """Whether the forward of the module's class hands its arguments to `experts_forward`, which then serves it."""
+    selects = getattr(type(module).forward, "__code__", None) is _SELECTING_FORWARD
+    return selects and private.experts_implementation(module) == NAME and private.exposes_its_steps(module)
+
+
+def experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, adapters: Adapters | None = None
+) -> Tensor:
     """Apply a transformers experts module, of any layout, to `hidden_states` [T, H]. The weights are read in place."""
     if not private.exposes_its_steps(module):
         return _own_forward(type(module))(module, hidden_states, top_k_index, top_k_weights)
-    up = _projection(module, "gate_up_proj" if module.has_gate else "up_proj")
-    down = _projection(module, "down_proj")
+    gated, layout = module.has_gate, (module.is_transposed, module.has_bias, adapters)
+    up = projection(module, "gate_up_proj" if gated else "up_proj", *layout)
+    down = projection(module, "down_proj", *layout)
+    experts, width, _ = up.weight.shape
     tokens, dtype = hidden_states, hidden_states.dtype
     if dtype != up.weight.dtype and not torch.is_autocast_enabled(tokens.device.type):
         tokens = tokens.to(up.weight.dtype)
-    norm = _post_expert_norm(module, top_k_index, max(up.weight.shape[0], 1)) if private.has_norm(module) else None
-    activation = activation_of(module)
-    if norm is None and isinstance(activation, str):
-        output = apply_experts(tokens, top_k_index, top_k_weights, up, down, activation=activation)
+    arguments = (tokens, top_k_index, top_k_weights, up, down)
+    if private.has_norm(module):
+        output = run_experts(*arguments, own_gate(module), _post_expert_norm(module, top_k_index, max(experts, 1)))
+    elif (fused := fused_gate(module, width)) is None:
+        output = run_experts(*arguments, own_gate(module))
     else:
-        activation = private.gate_of(module) if isinstance(activation, str) else activation
-        output = run_experts(tokens, top_k_index, top_k_weights, up, down, activation, norm)
+        output = apply_experts(*arguments, activation=fused[0], gated=gated, interleaved=fused[1])
     return output if output.dtype == dtype else output.to(dtype)
 
 
@@ -60,27 +71,13 @@ def _own_forward(experts_class: type) -> Callable[..., Tensor]:
     return next(filter(None, (getattr(forward, "__wrapped__", None) for forward in forwards)))
 
 
-def _projection(module: Any, name: str) -> Projection:
-    weight = getattr(module, name)
-    bias = getattr(module, name + "_bias") if module.has_bias else None
-    return Projection(weight.mT if module.is_transposed else weight, bias)
-
-
-def activation_of(module: Any) -> str | Callable[[Tensor], Tensor]:
-    """The name of the fused activation that equals the module's gate, or else the gate itself."""
-    if not module.has_gate:
-        return module.act_fn
-    if not private.has_default_gate(module):
-        return private.gate_of(module)
-    function = module.act_fn
-    if not module.is_concatenated:
-        return lambda rows: function(rows[..., ::2]) * rows[..., 1::2]
-    if function is functional.silu:
-        return "silu"
-    name = _ACTIVATION_NAMES.get(type(function))
-    if name is None or "forward" in vars(function) or may_have_forward_hooks(function):
-        return private.gate_of(module)
-    return name
+def projection(module: Any, name: str, is_transposed: bool, has_bias: bool, adapters: Adapters | None) -> Projection:
+    weight = parameter_of(module, name)
+    bias = parameter_of(module, name + "_bias") if has_bias else None
+    lora = adapters.get(name) if adapters else None
+    if is_transposed:
+        return Projection(weight.mT, bias, None if lora is None else LoRA(lora.b.mT, lora.a.mT, lora.scale))
+    return Projection(weight, bias, lora)
 
 
 def _post_expert_norm(module: Any, expert_ids: Tensor, experts: int) -> Callable[[Tensor], Tensor]:

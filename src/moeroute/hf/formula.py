@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from moeroute.backends.protocol import RENORMALIZE_EPSILON
-from moeroute.hf.tracing import ARGUMENT, TOKENS, Term, Unrecognised, trace
+from moeroute.hf.tracing import ARGUMENT, CASES, TOKENS, Term, Unrecognised, trace
 from moeroute.ops.gate import Groups, gate_spec
 from moeroute.runtime.checks import FLOATING
 from moeroute.runtime.errors import ArgumentError
@@ -48,22 +48,24 @@ def read_recipe(router: nn.Module) -> Recipe:
     if arguments > 1:
         raise Unrecognised("it takes more arguments than tokens and a selection bias")
 
-    def read(leading: tuple[int, ...], dtype: torch.dtype, training: bool) -> tuple[Formula, dict[int, torch.dtype]]:
-        results = trace(router, (*leading, hidden), dtype, training, experts if arguments else None)
+    def read(tokens: int, dtype: torch.dtype, training: bool, *batch: int) -> tuple[Formula, dict[int, torch.dtype]]:
+        results = trace(router, (*batch, tokens, hidden), dtype, training, experts if arguments else None)
+        if len(results) != 3:
+            raise Unrecognised("it does not return just logits, weights and ids")
         terms, dtypes = zip(*results, strict=True)
         formula = _read_formula(terms, experts)
         return formula, dict(zip(formula.order, dtypes, strict=True))
 
-    formula, dtypes = read((1,), torch.bfloat16, training=False)
+    formula, dtypes = read(*CASES[0])
     try:
-        in_training, _ = read((1_000_003,), torch.float32, training=True)
+        in_training, _ = read(*CASES[1])
     except Unrecognised as error:
         raise Unrecognised(f"in training or on a large batch, {error}") from error
     if in_training != formula:
         raise Unrecognised("its formula changes in training, or with the batch's size or type")
     _check_formula(router, formula, experts)
     try:
-        flattens = read((3, 5), torch.bfloat16, training=False)[0] == formula
+        flattens = read(5, torch.bfloat16, False, 3)[0] == formula
     except Unrecognised:
         flattens = False
     settings = tuple(

@@ -1,22 +1,22 @@
 """Switching a whole model to moeroute and back."""
 
+import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from moeroute.hf import private, routers
-from moeroute.hf.experts import NAME
+from moeroute.hf import dense, llama4, mixins, private, routers
+from moeroute.hf.experts import NAME, is_experts
 from moeroute.hf.tracing import Unrecognised
 from moeroute.runtime.checks import FLOATING
 from moeroute.runtime.errors import ArgumentError, invalid
 from moeroute.runtime.private import WRAPPED_MODULES
 
-_LAYOUT_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 _WRAPPED = re.compile(rf"(\.(base_layer|{'|'.join(WRAPPED_MODULES)}))+$")  # The first is PEFT's.
 _PREVIOUS = "_experts_implementation_before_moeroute"  # On modules, since a config's attributes are saved.
 
@@ -31,10 +31,15 @@ class Report:
     """The routers that were replaced."""
     skipped: dict[str, str] = field(default_factory=dict)
     """The routers that keep their own code, and why."""
+    dense: list[str] = field(default_factory=list)
+    """The linear layers that now run on moeroute."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"dense": []} | state)  # A stored report may lack it.
 
     def __str__(self) -> str:
-        routers = len(self.patched) + len(self.skipped)
-        lines = [f"moeroute runs {len(self.experts)} experts modules and {len(self.patched)} of {routers} routers."]
+        routers = f"{len(self.patched)} of {len(self.patched) + len(self.skipped)} routers"
+        lines = [f"moeroute runs {len(self.experts)} experts modules, {len(self.dense)} dense layers and {routers}."]
         by_reason = defaultdict(list)
         for name, reason in self.skipped.items():
             by_reason[reason].append(name)
@@ -44,37 +49,47 @@ class Report:
 
 
 def patch(model: nn.Module) -> Report:
-    """Run the experts of a transformers model on moeroute, and each router that computes one of `gate`'s formulas.
+    """Run a transformers model's experts on moeroute, each router that computes one of `gate`'s formulas, and on the
+    CPU its plain linear layers.
 
     This works in place and copies no weight. If the experts cannot be served it raises, and changes nothing.
     """
-    experts = list(_servable_experts(model))
-    report = Report(experts=[name for name in experts if private.exposes_its_steps(model.get_submodule(name))])
-    _select_moeroute(model)
-    for block_name in dict.fromkeys(_WRAPPED.sub("", name).rpartition(".")[0] for name in experts if name):
+    _check_model(model)
+    selectable = {name: module for name, module in model.named_modules() if is_experts(module)}
+    batched = dict(llama4.servable(model))
+    _check_experts(model, selectable | batched)
+    if selectable:
+        _select_moeroute(model)
+    for module in model.modules():
+        mixins.restore(module)  # It may have changed since an earlier call.
+
+    report = Report([name for name, module in selectable.items() if private.exposes_its_steps(module)] + [*batched])
+    for block_name in dict.fromkeys(_block_name(name) for name in selectable | batched if name):
         found = list(_routers_in(model.get_submodule(block_name), block_name))
         if not found:
             report.skipped[block_name] = "it has no router module"
         for name, router in found:
-            routers.restore(router)  # Its settings may have changed since an earlier call.
             try:
                 routers.fuse(router)
                 report.patched.append(name)
             except Unrecognised as reason:
                 report.skipped[name] = str(reason)
+    for name, module in batched.items():
+        llama4.fuse(module, model.get_submodule(_block_name(name)))
+    for name, module in dense.servable(model):
+        mixins.mix_in(module, dense.Dense)
+        report.dense.append(name)
     return report
 
 
 def unpatch(model: nn.Module) -> None:
-    """Give the routers their own code back, and the experts the implementation that they had before `patch`."""
+    """Give every module its own code back, and the experts the implementation that they had before `patch`."""
     _check_model(model)
-    module: Any
+    previous = {module: vars(module).pop(_PREVIOUS) for module in model.modules() if _PREVIOUS in vars(module)}
+    # A choice made since `patch` stands.
+    _select(model, {m: choice for m, choice in previous.items() if private.experts_implementation(m) == NAME})
     for module in model.modules():
-        if _PREVIOUS in vars(module):
-            previous = vars(module).pop(_PREVIOUS)
-            if private.experts_implementation(module) == NAME:  # A choice made since `patch` stands.
-                private.select_experts_implementation(module, previous)
-        routers.restore(module)
+        mixins.restore(module)
 
 
 def _check_model(model: Any) -> None:
@@ -82,24 +97,20 @@ def _check_model(model: Any) -> None:
         raise invalid("model", "a transformers model, or a module that holds one", type(model).__name__)
 
 
-def _is_experts(module: nn.Module) -> bool:
-    return all(flag in vars(module) for flag in _LAYOUT_FLAGS)
-
-
-def _servable_experts(model: nn.Module) -> Iterator[str]:
-    _check_model(model)
+def _check_experts(model: nn.Module, experts: dict[str, nn.Module]) -> None:
     refusal = f"moeroute cannot serve this {type(model).__name__}"
-    experts = {name: module for name, module in model.named_modules() if _is_experts(module)}
     if not experts:
         others = sorted({kind for module in model.modules() if "Expert" in (kind := type(module).__name__)})
         if others:
-            raise ArgumentError(f"{refusal}: {', '.join(others)} does not use transformers' experts interface")
+            raise ArgumentError(
+                f"{refusal}: {', '.join(others)} does not use transformers' experts interface, "
+                "and does not compute what Llama 4's experts do with an activation that moeroute has"
+            )
         raise ArgumentError(f"{refusal}: it has no experts that use transformers' experts interface")
     for name, module in experts.items():
-        for projection in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
+        for projection in ("gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"):
             if (stored_as := _quantised_type(getattr(module, projection, None))) is not None:
                 raise ArgumentError(f"{refusal}: {name}.{projection} is quantised ({stored_as}); load it dequantised")
-        yield name
 
 
 def _quantised_type(weight: Any) -> str | None:
@@ -111,16 +122,33 @@ def _quantised_type(weight: Any) -> str | None:
 
 
 def _select_moeroute(model: nn.Module) -> None:
-    readers: list[Any] = [m for m in model.modules() if isinstance(m, PreTrainedModel) or _is_experts(m)]
-    for module in readers:  # All are noted before any changes, because they share configs.
-        if (current := private.experts_implementation(module)) != NAME:
-            vars(module)[_PREVIOUS] = current
-    for module in readers:
-        private.select_experts_implementation(module, NAME)
+    readers = [module for module in model.modules() if isinstance(module, PreTrainedModel) or is_experts(module)]
+    previous = {module: choice for module in readers if (choice := private.experts_implementation(module)) != NAME}
+    _select(model, dict.fromkeys(previous, NAME))
+    for module, choice in previous.items():
+        vars(module)[_PREVIOUS] = choice
+
+
+def _select(model: nn.Module, choices: Mapping[nn.Module, str | None]) -> None:
+    """The choice is kept on the config, and another model may have been built from that object, so it is copied."""
+    if not choices:
+        return
+    copies: dict[int, Any] = {}  # Modules that shared a config, or a part of one, share its copy.
+    for module in model.modules():
+        configs = {name: value for name, value in vars(module).items() if isinstance(value, PreTrainedConfig)}
+        vars(module).update({name: copy.deepcopy(config, copies) for name, config in configs.items()})
+    for module, choice in choices.items():
+        private.select_experts_implementation(module, choice)
+
+
+def _block_name(experts_name: str) -> str:
+    return _WRAPPED.sub("", experts_name).rpartition(".")[0]
 
 
 def _routers_in(block: nn.Module, block_name: str) -> Iterator[tuple[str, nn.Module]]:
     """Names only nominate a module. Its trace decides."""
     for name, child in block.named_children():
-        if name in ("gate", "router") or type(child).__name__.endswith("Router"):
-            yield f"{block_name}.{name}".removeprefix("."), child
+        router = private.unadapted(child)
+        if name in ("gate", "router") or type(router).__name__.endswith("Router"):
+            path = next(path for path, module in child.named_modules(prefix=name) if module is router)
+            yield f"{block_name}.{path}".removeprefix("."), router

@@ -1,4 +1,4 @@
-"""Every private name of transformers that moeroute uses. Where one is missing, the model's own code takes its place."""
+"""Every private name of transformers, PEFT and accelerate that we use. Where one is missing, their own code runs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import transformers
 from torch import Tensor
 from transformers.integrations import moe
+
+from moeroute.runtime.private import submodule_of
 
 _DEFAULT_GATE = getattr(moe, "_default_apply_gate", None)
 
@@ -23,9 +25,14 @@ def gate_of(experts: Any) -> Callable[[Tensor], Tensor]:
     return experts._apply_gate
 
 
+def gate_of_class(experts: Any) -> Any:
+    """None if the module has a gate of its own."""
+    return None if "_apply_gate" in experts.__dict__ else type(experts)._apply_gate
+
+
 def has_default_gate(experts: Any) -> bool:
     """Whether the gate is known to be `act_fn(gate) * up`."""
-    return "_apply_gate" not in experts.__dict__ and type(experts)._apply_gate is _DEFAULT_GATE
+    return _DEFAULT_GATE is not None and gate_of_class(experts) is _DEFAULT_GATE
 
 
 def has_norm(experts: Any) -> bool:
@@ -39,8 +46,8 @@ def norm_of(experts: Any) -> Callable[[Tensor, Tensor], Tensor]:
 
 def experts_implementation(module: Any) -> str | None:
     """What the config of a model, or of an experts module, selects."""
-    if hasattr(module.config, "_experts_implementation"):
-        return module.config._experts_implementation
+    if (selected := getattr(module.config, "_experts_implementation", ...)) is not ...:
+        return selected
     if not isinstance(module, transformers.PreTrainedModel):
         return None
     if not hasattr(module, "get_experts_implementation"):
@@ -58,3 +65,34 @@ def select_experts_implementation(module: Any, implementation: str | None) -> No
         module.config._experts_implementation = choice
     elif isinstance(module, transformers.PreTrainedModel):
         module.set_experts_implementation(choice)
+
+
+def only_records(hook: Any) -> bool:
+    """Whether a hook is the one by which transformers collects a module's results."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def innermost_forward(module: Any) -> str:
+    """The attribute whose value a call ends in. accelerate keeps the method that it wraps."""
+    return "_old_forward" if "_old_forward" in module.__dict__ else "forward"
+
+
+def parameter_wrapper(peft: Any) -> Any:
+    """PEFT's class for a LoRA on a parameter, or None."""
+    return getattr(getattr(getattr(peft, "tuners", None), "lora", None), "ParamWrapper", None)
+
+
+def adapts_a_parameter(module: Any) -> bool:
+    """Whether a module is such a wrapper. It passes each call on to its `base_layer`."""
+    return "parameter_name" in module.__dict__ and "merged_adapters" in module.__dict__
+
+
+def unadapted(module: Any) -> Any:
+    """The module inside any such wrappers: PEFT nests one for each parameter."""
+    while adapts_a_parameter(module):
+        module = submodule_of(module, "base_layer")
+    return module
+
+
+def takes_last_axis_for_input(wrapper: Any) -> bool:
+    return wrapper._did_swap_in_out_features

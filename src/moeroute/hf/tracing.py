@@ -1,4 +1,4 @@
-"""Runs a router on tensors without data, to write down what it computes as nested tuples, called terms.
+"""Runs a module on tensors without data, to write down what it computes as nested tuples, called terms.
 
     F.linear(x, self.weight).sigmoid()   ->   ("sigmoid", ("mm", TOKENS, ("t", ("state", "weight"))))
 
@@ -6,8 +6,10 @@ A term is an ATen operator's name and its arguments. Copies and casts between fl
 """
 
 import copy
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,25 +18,56 @@ from torch.utils.weak import WeakIdKeyDictionary
 from moeroute.runtime import private
 from moeroute.runtime.checks import FLOATING
 
+Result = TypeVar("Result")
 Term = Any
 TOKENS = ("tokens",)
 ARGUMENT = ("argument",)
 _UNKNOWN = ("unknown",)
 _RESHAPES = ("view", "unsqueeze")
 
+CASES = ((1, torch.bfloat16, False), (1_000_003, torch.float32, True))
+"""Tokens, dtype and `training`. A forward pass that branches on any of them gives two different traces."""
+
 
 class Unrecognised(Exception):
-    """The router cannot be shown to compute what `gate` does. The message says why."""
+    """The module cannot be shown to compute what we would in its place. The message says why."""
+
+
+def found_once(find: Callable[..., Result]) -> Callable[..., Result]:
+    """For an experiment whose result a forward pass needs. It is cached, and a constant to torch.compile.
+
+    It runs on a new thread, out of reach of the caller's modes, transforms and saved-tensor hooks.
+    """
+
+    @functools.lru_cache(1024)
+    def cached(*arguments: Any) -> Result:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(find, *arguments).result()
+
+    @torch.compiler.assume_constant_result
+    def constant(*arguments: Any) -> Result:
+        return cached(*arguments)
+
+    return constant
 
 
 def trace(
-    router: nn.Module, shape: Sequence[int], dtype: torch.dtype, training: bool, argument_size: int | None
+    module: nn.Module,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    training: bool,
+    argument_size: int | None = None,
+    stubs: Mapping[str, Any] | None = None,
 ) -> list[tuple[Term, torch.dtype]]:
-    """The term and dtype of each result, for tokens of `shape` and perhaps one more argument, a vector."""
-    stand_in = copy.copy(router)
-    containers = {name: value for name, value in vars(router).items() if isinstance(value, list | dict | set)}
+    """The term and dtype of each result, for tokens of `shape` and perhaps one more argument, a vector.
+
+    `stubs` take the place of attributes, such as the layers that the module calls.
+    """
+    stand_in = copy.copy(module)
+    containers = {name: value for name, value in vars(module).items() if isinstance(value, list | dict | set)}
     vars(stand_in).update({name: copy.copy(value) for name, value in containers.items()}, training=training)
-    device = next(router.parameters()).device
+    vars(stand_in).update(stubs or {})
+    device = next((weight.device for weight in module.parameters()), torch.device("cpu"))
     recorder = _Recorder()
     try:
         without_data, recording = private.fake_tensor_mode(), private.operator_listener(recorder.record)
@@ -49,7 +82,7 @@ def trace(
             recorder.sources.append(tensor)
             return tensor
 
-        for name, real in _own_state(router).items():
+        for name, real in _own_state(module).items():
             fake = source(("state", name), real.shape, _as(dtype, real), isinstance(real, nn.Parameter))
             setattr(stand_in, name, fake)
         arguments = [source(TOKENS, shape, dtype)]
@@ -58,7 +91,7 @@ def trace(
         before = _attributes(stand_in)
         try:
             with recording, torch.autocast(arguments[0].device.type, enabled=False):
-                results = stand_in.forward(*arguments)
+                results = type(stand_in).forward(stand_in, *arguments)
         except Unrecognised:
             raise
         except Exception as error:  # The forward is anyone's code.
@@ -67,8 +100,9 @@ def trace(
     changed = after.keys() != before.keys() or any(after[name] is not value for name, value in before.items())
     if changed or any(len(vars(stand_in)[name]) != len(original) for name, original in containers.items()):
         raise Unrecognised("it changes its own state")
-    if type(results) is not tuple or len(results) != 3 or not all(isinstance(result, Tensor) for result in results):
-        raise Unrecognised("it does not return just logits, weights and ids")
+    results = results if type(results) is tuple else (results,)
+    if not all(isinstance(result, Tensor) for result in results):
+        raise Unrecognised("it does not return just tensors")
     return [(recorder.term(result), result.dtype) for result in results]
 
 
@@ -132,7 +166,12 @@ class _Recorder:
             return [("expand", terms[0], tuple(output.shape[1:]))]
         if name == "zeros_like":
             return [("zeros", tuple(output.shape[1:]))]
-        if name == "detach" and terms[0][0] == "zeros":  # PyTorch's own, on the way out of a factory function.
+        if name == "full_like":
+            return [("full", tuple(output.shape[1:]), terms[1])]
+        if name == "detach" and terms[0][0] in (
+            "zeros",
+            "full",
+        ):  # PyTorch's own, on the way out of a factory function.
             return [terms[0]]
         if name == "permute" and terms[1] == (1, 0):
             return [("t", terms[0])]

@@ -73,6 +73,8 @@ class _ImportHook:
             spec: Any = importlib.util.find_spec(name)
         finally:
             self.is_searching = False
+        if spec is None or spec.loader is None:  # It is not installed, or is only a folder of that name.
+            return spec
         execute = spec.loader.exec_module
 
         def execute_and_report(module: ModuleType) -> None:

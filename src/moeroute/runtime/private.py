@@ -164,6 +164,24 @@ def may_have_forward_hooks(module: Module) -> bool:
     return bool(getattr(module, "_forward_hooks", True) or getattr(module, "_forward_pre_hooks", True))
 
 
+def hooks_of(module: Module) -> list[Any]:
+    """A module's forward and backward hooks, with None for a kind that cannot be seen."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return [hook for kind in kinds for hook in getattr(module, kind, {0: None}).values()]
+
+
+def parameter_of(module: Module, name: str) -> Any:
+    """`getattr`, without the failed look-up that takes most of its time."""
+    parameters = getattr(module, "_parameters", {})
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
+def submodule_of(module: Module, name: str) -> Any:
+    """The same for a submodule."""
+    modules = getattr(module, "_modules", {})
+    return modules[name] if name in modules and name not in module.__dict__ else getattr(module, name)
+
+
 def fake_tensor_mode() -> AbstractContextManager[Any]:
     """A context in which new tensors have no data."""
     return _require("torch._subclasses.fake_tensor:FakeTensorMode", "trace without data")()
