@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import moeroute
-from moeroute import ArgumentError, Groups, MoE
+from moeroute import ArgumentError, ClampedSwiGLU, Groups, MoE
 from support.experts import assert_by_row
 from support.layers import DEVICES, assert_accurate, assert_matches, batch, exact_moe, make_layer, run_layer
 
@@ -22,6 +22,8 @@ ROUTERS = {
     "unnormalised": {"renormalize": False, "activation": "gelu"},
     "deepseek": {"scoring": "sigmoid", "selection_bias": True, "groups": Groups(4, 2, 2), "scale": 2.5},
     "softplus": {"scoring": "sqrt_softplus", "activation": "gelu_tanh"},
+    "ungated": {"gated": False, "activation": "relu2", "shared_intermediate_size": 5},
+    "clamped": {"activation": ClampedSwiGLU(0.5, 1.702, 1.0), "shared_intermediate_size": 24},
 }
 
 
@@ -62,7 +64,7 @@ def test_leading_axes_are_kept(device, leading):
 
 
 def test_router_stays_float32_under_autocast(device):
-    layer, (x, grad) = make_layer(device=device), batch(37, device=device)
+    layer, (x, grad) = make_layer(device=device, shared_intermediate_size=8), batch(37, device=device)
     with torch.autocast(device, torch.bfloat16):
         output, routing = layer(x, return_routing=True)
         assert layer(x.bfloat16()).dtype == output.dtype == torch.bfloat16
@@ -76,7 +78,7 @@ def test_router_stays_float32_under_autocast(device):
 
 def test_padding_counts_nowhere_even_if_it_holds_nan(device):
     def train(x, mask):
-        layer, x = make_layer(device=device), x.clone().requires_grad_()
+        layer, x = make_layer(device=device, **ROUTERS["clamped"]), x.clone().requires_grad_()
         output, (logits, _, ids) = layer(x, mask, return_routing=True)
         loss = output.square().sum() + moeroute.load_balancing_loss(logits, ids) + moeroute.z_loss(logits, mask)
         loss.backward()
@@ -158,6 +160,25 @@ def test_a_saved_layer_still_loads_and_gives_its_output(device):
     assert "selection_bias" not in make_layer().state_dict()
 
 
+@pytest.mark.parametrize("options", [ROUTERS["ungated"], ROUTERS["clamped"], {"activation": ClampedSwiGLU(math.inf)}])
+def test_options_are_strict_json_and_give_the_same_layer(options):
+    layer, (x, _) = make_layer(**options), batch(9)
+    rebuilt = MoE(**json.loads(json.dumps(layer.options(), allow_nan=False)))
+    rebuilt.load_state_dict(layer.state_dict())
+    assert repr(rebuilt) == repr(layer) and torch.equal(rebuilt(x), layer(x))
+
+
+def test_the_shapes_of_ungated_and_shared_experts():
+    for gated, halves in (True, 2), (False, 1):
+        state = make_layer(gated=gated, shared_intermediate_size=5).state_dict()
+        assert {name: value.shape for name, value in state.items() if name != "router_weight"} == {
+            "gate_up_proj": (8, halves * 8, 16),
+            "down_proj": (8, 16, 8),
+            "shared_gate_up_proj": (halves * 5, 16),
+            "shared_down_proj": (16, 5),
+        }
+
+
 def test_copies_are_independent_and_equal():
     layer, (x, _) = make_layer(capacity_factor=1.0, **ROUTERS["deepseek"]), batch(9)
     expected, rebuilt = layer(x), MoE(**layer.options())
@@ -167,7 +188,10 @@ def test_copies_are_independent_and_equal():
     assert all(torch.equal(other(x), expected) for other in copies)
 
 
-@pytest.mark.parametrize("options", [{}, {"capacity_factor": 1.1, **ROUTERS["deepseek"]}], ids=["plain", "everything"])
+EVERYTHING = {"capacity_factor": 1.1, **ROUTERS["deepseek"], **ROUTERS["clamped"]}
+
+
+@pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["plain", "everything"])
 def test_compiles_once_as_one_graph_for_any_batch(device, options):
     torch.compiler.reset()
     layer = make_layer(device=device, **options)
@@ -214,6 +238,10 @@ def test_never_waits_for_the_gpu():
         ({"capacity_factor": 0}, "capacity_factor"),
         ({"capacity_factor": math.nan}, "capacity_factor"),
         ({"activation": "swish"}, "activation"),
+        ({"activation": [7.0, 1.0]}, "activation must be"),
+        ({"activation": [-1, 1, 0]}, "activation.limit"),
+        ({"gated": "no"}, "gated"),
+        ({"shared_intermediate_size": -1}, "shared_intermediate_size"),
         ({"dtype": torch.int8}, "dtype"),
     ],
 )

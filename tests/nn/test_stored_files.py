@@ -38,6 +38,7 @@ OPTIONS = {
 def assert_is_the_stored_layer(layer):
     expected = torch.load(STORED / "expected.pt")
     assert layer.options() == OPTIONS and layer.groups.count == 4
+    assert (layer.gated, layer.shared_intermediate_size, layer.shared_down_proj) == (True, 0, None)
     assert_by_row(layer(expected["x"]), expected["output"])
 
 

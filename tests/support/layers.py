@@ -38,6 +38,8 @@ def exact_moe(layer, x, grad, expert_ids=None, kept=None):
     names, parameters = zip(*layer.named_parameters(), strict=True)
     *tensors, grad = (tensor.detach().cpu().double() for tensor in (x, *parameters, grad))
     x, router_weight, *projections = tensors
+    options = {"activation": layer.activation, "gated": layer.gated}
+    everyone = torch.zeros(len(x), 1, dtype=torch.long), torch.ones(len(x), 1).double()  # The shared expert's choices.
     router = {name: getattr(layer, name) for name in ("scoring", "renormalize", "scale", "groups")}
     for name, tensor in ("bias", layer.selection_bias), ("expert_ids", expert_ids):
         router[name] = None if tensor is None else tensor.cpu()
@@ -47,10 +49,22 @@ def exact_moe(layer, x, grad, expert_ids=None, kept=None):
         return ids if kept is None else ids.where(kept, -1), weights
 
     def moe(x, router_weight, *projections):
-        return formulas.apply_experts(x, *choices(x, router_weight), *projections, activation=layer.activation)
+        routed = formulas.apply_experts(x, *choices(x, router_weight), *projections[:2], **options)
+        shared = [weight[None] for weight in projections[2:]]
+        return routed + formulas.apply_experts(x, *everyone, *shared, **options) if shared else routed
+
+    def sizes(ids, weights, up, down):
+        output, x_terms, weights_terms, up_terms, down_terms = term_sizes(
+            (x, ids, weights, up if layer.gated else up.repeat(1, 2, 1), down), grad
+        )
+        return output, x_terms, weights_terms, up_terms[:, : up.shape[1]], down_terms
 
     ids, weights = choices(x, router_weight)
-    output_terms, x_terms, weights_terms, *projections_terms = term_sizes((x, ids, weights, *projections), grad)
+    output_terms, x_terms, weights_terms, *projections_terms = sizes(ids, weights, *projections[:2])
+    if layer.shared_intermediate_size:
+        more_output, more_x, _, up_terms, down_terms = sizes(*everyone, *(weight[None] for weight in projections[2:]))
+        output_terms, x_terms = output_terms.hypot(more_output), x_terms.hypot(more_x)
+        projections_terms += [up_terms[0], down_terms[0]]
     logits_terms = (weights * weights_terms).norm(dim=1, keepdim=True)
     router_terms = (logits_terms * x).norm(dim=0).expand_as(router_weight)
     terms = output_terms, x_terms, router_terms, *projections_terms

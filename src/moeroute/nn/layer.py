@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from moeroute.backends.protocol import ACTIVATIONS
-from moeroute.ops.experts import apply_experts
+from moeroute.ops.activation import ClampedSwiGLU, activation_spec
+from moeroute.ops.experts import apply_experts, apply_shared_expert
 from moeroute.ops.gate import Groups, gate, gate_spec
 from moeroute.ops.linear import router_logits
 from moeroute.ops.plan import make_plan
@@ -17,7 +17,6 @@ from moeroute.runtime.checks import (
     BOOL,
     FLOATING,
     INTEGER,
-    check_choice,
     check_flag,
     check_int,
     check_number,
@@ -31,6 +30,9 @@ if TYPE_CHECKING:
     from moeroute.nn.share import Share
 
 EXPERT_PARAMETERS = ("gate_up_proj", "down_proj")
+_SHARED_PARAMETERS = ("shared_gate_up_proj", "shared_down_proj")
+_LATER_OPTIONS = {"gated": True, "shared_intermediate_size": 0}
+"""Those that 0.1.0 lacked, with their defaults."""
 
 
 class Routing(NamedTuple):
@@ -42,19 +44,23 @@ class Routing(NamedTuple):
 
 
 class MoE(nn.Module):
-    """A router and `num_experts` gated feed-forward experts, of which each token takes `k`.
+    """A router and `num_experts` feed-forward experts, of which each token takes `k`.
 
     The state is `router_weight` [E, H], `gate_up_proj` [E, 2I, H] with the gate half first, `down_proj` [E, H, I] and,
-    if asked for, `selection_bias` [E].
+    if asked for, `shared_gate_up_proj` [2S, H], `shared_down_proj` [H, S] and `selection_bias` [E].
 
     Args:
         renormalize, scoring, scale, groups: as for `gate`, but `groups` may also be a list, as `options` gives it.
         selection_bias: keep a float32 buffer that is added to the scores for the choice alone.
         capacity_factor: an expert takes at most ceil(capacity_factor * T*k / E) slots, the earliest ones.
-        activation: "silu", "gelu", "gelu_tanh" or "relu".
+        activation: as for `apply_experts`, but a `ClampedSwiGLU` may also be a list, as `options` gives it.
+        gated: if False, the first projections have no gate half, and so I and S rows.
+        shared_intermediate_size: S. Above 0, one more expert takes every real token, with weight 1.
     """
 
     selection_bias: Tensor | None
+    shared_gate_up_proj: Tensor
+    shared_down_proj: Tensor
 
     def __init__(
         self,
@@ -69,7 +75,9 @@ class MoE(nn.Module):
         groups: Groups | list[int] | None = None,
         selection_bias: bool = False,
         capacity_factor: float | None = None,
-        activation: str = "silu",
+        activation: str | ClampedSwiGLU | list[float | None] = "silu",
+        gated: bool = True,
+        shared_intermediate_size: int = 0,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -77,21 +85,28 @@ class MoE(nn.Module):
         dtype = torch.get_default_dtype() if dtype is None else dtype
         grouping: Any = tuple(groups) if isinstance(groups, list) else groups
         spec = gate_spec(num_experts, k, scoring, renormalize, scale, grouping, dtype)
-        check_choice("activation", activation, ACTIVATIONS)
+        self.activation, self.gated = _as_activation(activation), check_flag("gated", gated)
+        activation_spec(self.activation, self.gated)
         biased = check_flag("selection_bias", selection_bias)
         self.hidden_size = hidden = check_int("hidden_size", hidden_size, 1)
         self.intermediate_size = width = check_int("intermediate_size", intermediate_size, 1)
+        self.shared_intermediate_size = shared = check_int("shared_intermediate_size", shared_intermediate_size, 0)
         self.num_experts = experts = int(num_experts)
         self.k, self.scoring, self.renormalize, self.scale = spec.k, spec.scoring, spec.renormalize, spec.scale
         self.groups = None if groups is None else Groups._make(map(int, groups))
         self.capacity_factor = capacity_factor
-        self.activation = activation
         self.share: Share | None = None
         """This rank's part of the experts, once `shard_experts` has been called."""
 
-        self.router_weight = nn.Parameter(torch.empty(experts, hidden, device=device, dtype=dtype))
-        self.gate_up_proj = nn.Parameter(torch.empty(experts, 2 * width, hidden, device=device, dtype=dtype))
-        self.down_proj = nn.Parameter(torch.empty(experts, hidden, width, device=device, dtype=dtype))
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        halves = 2 if gated else 1
+        self.router_weight = parameter(experts, hidden)
+        self.gate_up_proj = parameter(experts, halves * width, hidden)
+        self.down_proj = parameter(experts, hidden, width)
+        self.register_parameter("shared_gate_up_proj", parameter(halves * shared, hidden) if shared else None)
+        self.register_parameter("shared_down_proj", parameter(hidden, shared) if shared else None)
         bias = torch.empty(experts, device=device, dtype=torch.float32) if biased else None
         self.register_buffer("selection_bias", bias)
         self.reset_parameters()
@@ -122,6 +137,9 @@ class MoE(nn.Module):
                 _draw(weight)
             elif not weight.is_meta:
                 _draw(self.share.local(weight), self.share.generator(weight.device))
+        if self.shared_intermediate_size:
+            _draw(self.shared_gate_up_proj)
+            _draw(self.shared_down_proj)
 
     def forward(
         self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None, return_routing: bool = False
@@ -157,10 +175,12 @@ class MoE(nn.Module):
             expert_ids=expert_ids,
         )
         arguments = (tokens, self._within_capacity(chosen), weights, self.gate_up_proj, self.down_proj)
-        if self.share is None:
-            output = apply_experts(*arguments, activation=self.activation)
-        else:
-            output = self.share.apply_experts(*arguments, activation=self.activation)
+        apply = apply_experts if self.share is None else self.share.apply_experts
+        output = apply(*arguments, activation=self.activation, gated=self.gated)
+        if self.shared_intermediate_size:
+            projections = self.shared_gate_up_proj, self.shared_down_proj
+            shared = apply_shared_expert(tokens, *projections, activation=self.activation, gated=self.gated)
+            output = output + (shared if mask is None else shared.where(mask.unsqueeze(1), 0))
 
         if len(leading) != 1:
             output = output.view(x.shape)
@@ -216,21 +236,40 @@ class MoE(nn.Module):
         return self.share.wrap(local_experts(key, stored, self.share.experts), stored.shape)
 
     def options(self) -> dict[str, Any]:
-        """The arguments that build a layer like this one, apart from `device` and `dtype`, in JSON's types."""
+        """The arguments that build a layer like this one, apart from `device` and `dtype`, in JSON's types.
+
+        `gated` and `shared_intermediate_size` are left out at their defaults: torch.distributed.checkpoint looks for
+        every key in the checkpoint, and 0.1.0's have neither.
+        """
         names = ("hidden_size", "intermediate_size", "num_experts", "k", "renormalize", "scoring", "scale", "groups")
         options = {name: _plain(getattr(self, name)) for name in (*names, "capacity_factor", "activation")}
-        return options | {"selection_bias": self.selection_bias is not None}
+        later = {name: getattr(self, name) for name, usual in _LATER_OPTIONS.items() if getattr(self, name) != usual}
+        return options | later | {"selection_bias": self.selection_bias is not None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_LATER_OPTIONS | state)
+        for name in _SHARED_PARAMETERS:
+            if not hasattr(self, name):
+                self.register_parameter(name, None)
 
     def extra_repr(self) -> str:
-        shown = self.options() | {"groups": self.groups, "share": self.share}
+        shown = self.options() | {"groups": self.groups, "activation": self.activation, "share": self.share}
         return ", ".join(f"{name}={value!r}" for name, value in shown.items() if value is not None)
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise NotImplementedError("torch.jit.script cannot compile moeroute.MoE: use torch.compile or torch.export")
 
 
+def _as_activation(option: Any) -> Any:
+    if isinstance(option, list) and len(option) == 3:
+        return ClampedSwiGLU(math.inf if option[0] is None else option[0], *option[1:])
+    return option
+
+
 def _plain(option: Any) -> Any:
     """`option` as one of Python's own types. It may be an enum's member or NumPy's, or have been assigned later."""
+    if isinstance(option, ClampedSwiGLU) and option.limit == math.inf:
+        return [None, *_plain(option[1:])]  # JSON has no infinity.
     if isinstance(option, tuple):
         return [*map(_plain, option)]
     if isinstance(option, str):

@@ -50,13 +50,13 @@ class Share:
 
     @torch.compiler.disable
     def apply_experts(
-        self, tokens: Tensor, expert_ids: Tensor, weights: Tensor, *projections: Tensor, activation: str
+        self, tokens: Tensor, expert_ids: Tensor, weights: Tensor, *projections: Tensor, **options: Any
     ) -> Tensor:
         """`moeroute.apply_experts` over the experts of all ranks."""
         gate_up, down = map(self.local, projections)
 
         def own_experts(tokens: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-            return apply_experts(tokens, expert_ids - self.experts.start, weights, gate_up, down, activation=activation)
+            return apply_experts(tokens, expert_ids - self.experts.start, weights, gate_up, down, **options)
 
         if self.mode == "all_reduce":
             return all_reduce.run(own_experts, tokens, expert_ids, weights, self.group)
