@@ -59,12 +59,13 @@ def prefill_rate(model, ids):
 def decoding_rate(model, ids, step=None, static_cache=None):
     """The tokens are given, so that both contenders do the same work."""
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # By release.
+    step = model if step is None else step
     if static_cache is not None:
         static_cache.reset()
     cache = {name: model(ids[:, :DECODING_PROMPT], logits_to_keep=1, **{name: static_cache})[name]}
     start = clock(ids.device)
     for token in ids[:, DECODING_PROMPT:].split(1, 1):
-        (step or model)(token.clone(memory_format=torch.contiguous_format), **cache).logits.argmax(-1).item()
+        step(token.clone(memory_format=torch.contiguous_format), **cache).logits.argmax(-1).item()
     return (ids.shape[1] - DECODING_PROMPT) / (clock(ids.device) - start)
 
 

@@ -59,6 +59,14 @@ def test_one_projection_without_a_gate():
     assert len(assert_alike(model, reference)) == 3
 
 
+@pytest.mark.parametrize("family", ["mixtral", "llama4_text"])
+def test_patching_a_model_whose_adapter_has_already_run(family):
+    model, reference = (peft.get_peft_model(tiny_model(family), config(EXPERTS[:1])) for _ in range(2))
+    model(prompt())  # PEFT takes the parameter out and puts it back, last.
+    hf.patch(model)
+    assert_alike(model, reference)
+
+
 def test_disabling_switching_combining_merging_and_unloading():
     models = pair("gpt_oss")
     steps = [
@@ -113,7 +121,7 @@ def test_a_model_that_leaves_moeroute_keeps_its_adapter(leave):
     assert_alike(model, reference, rebuilt=4)
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "llama4_text"])
 def test_bfloat16_with_float32_factors_gives_the_same_bits_with_and_without_gradients(family):
     model = peft.get_peft_model(tiny_model(family).bfloat16(), config())
     assert {weight.dtype for weight in model.parameters() if weight.requires_grad} == {torch.float32}

@@ -1,11 +1,13 @@
 """A model gives its usual result when any one private name of transformers or PyTorch is gone."""
 
 import importlib
+import sys
 
 import pytest
 
 from moeroute import hf
 from moeroute.hf.gates import fused_gate
+from moeroute.runtime.loading import when_imported
 from support.hf import output_and_gradients, tiny_model, transformers
 from support.layers import assert_matches
 
@@ -87,3 +89,10 @@ def test_patch_names_the_way_out_where_it_cannot_switch(without_the_configs_choi
     monkeypatch.delattr(transformers.PreTrainedModel, "get_experts_implementation", raising=False)
     with pytest.raises(NotImplementedError, match='load it with experts_implementation="moeroute"'):
         hf.patch(without_the_configs_choice)
+
+
+def test_a_library_that_is_awaited_but_not_installed_stays_missing(monkeypatch):
+    monkeypatch.setattr(sys, "meta_path", sys.meta_path.copy())
+    when_imported("no_such_peft", pytest.fail)
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("no_such_peft")

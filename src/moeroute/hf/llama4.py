@@ -76,8 +76,8 @@ def servable(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The experts modules that compute what Llama 4's do."""
     module: Any
     for name, module in model.named_modules():
-        weights = [weight for weight, _ in module.named_parameters(recurse=False)]
-        if weights == ["gate_up_proj", "down_proj"] and not is_experts(module) and _are_batched_experts(module):
+        weights = {weight for weight, _ in module.named_parameters(recurse=False)}
+        if weights == {"gate_up_proj", "down_proj"} and not is_experts(module) and _are_batched_experts(module):
             yield name, module
 
 
