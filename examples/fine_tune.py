@@ -42,7 +42,7 @@ def ask(model, tokenizer):
 
 def main(
     checkpoint: str = "ibm-granite/granite-3.1-1b-a400m-instruct",
-    steps: Annotated[int, typer.Option(min=1)] = 15,
+    steps: Annotated[int, typer.Option(min=1)] = 8,
     rank: Annotated[int, typer.Option(min=1)] = 8,
     learning_rate: float = 1e-3,
     device: str = "cuda" if torch.cuda.is_available() else "cpu",
