@@ -34,7 +34,7 @@ def test_every_value_is_decoded_exactly(inputs, guarded, scheme):
 @each_format
 @pytest.mark.parametrize(
     ("count", "dtype", "options"),
-    [(3, torch.bfloat16, {}), (40, torch.float32, GPT_OSS | {"rank": 4})],
+    [(16, torch.bfloat16, {}), (40, torch.float32, GPT_OSS | {"rank": 4})],
     ids=["plain", "all"],
 )
 def test_experts_and_their_gradients(inputs, guarded, format, count, dtype, options):

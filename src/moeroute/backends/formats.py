@@ -35,7 +35,7 @@ class Format(NamedTuple):
     name: str = "floating"
     n: int = 0
     k: int = 0
-    group_size: int = 0  # Along K, in whole chunks. With one scale a row it is `padded_k`.
+    group_size: int = 0  # Along K, in whole chunks. See `group_for`.
     scale_dtype: torch.dtype = torch.float32  # For mxfp4 uint8: the exponent plus 127.
     shares_scales: bool = False
     has_zeros: bool = False
@@ -43,6 +43,10 @@ class Format(NamedTuple):
     @property
     def is_packed(self) -> bool:
         return self.name != "floating"
+
+    @property
+    def is_by_row(self) -> bool:
+        return self.group_size == group_for(self.k, None)
 
     @property
     def panels(self) -> int:
@@ -92,6 +96,12 @@ class Matrices(NamedTuple):
     expert_stride: int
     n_stride: int
     k_stride: int
+
+
+def group_for(k: int, size: int | None) -> int:
+    """A `Format`'s group size. None is a whole row, which is never a usual size: short ones need no other kernel."""
+    row = max(-(-k // CHUNK_K) * CHUNK_K, 160)
+    return row if size is None or size >= row or size % CHUNK_K else int(size)
 
 
 def matrix_shape(format: Format, weight: Meta | Tensor, transposes: bool = False) -> tuple[int, int]:

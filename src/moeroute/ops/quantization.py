@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moeroute.backends import formats
-from moeroute.backends.formats import BITS, CHUNK_K, PANEL_N, Codes, Format, in_groups
+from moeroute.backends.formats import BITS, CHUNK_K, PANEL_N, Codes, Format, group_for, in_groups
 from moeroute.ops.quantized import QuantizedWeight, pieces
 from moeroute.runtime.checks import FLOATING, check_choice, check_int, check_readable, check_tensor
 from moeroute.runtime.errors import invalid
@@ -52,7 +52,7 @@ def packing_for(format: str, n: int, k: int, group_size: int | None = None) -> F
     sizes = _GROUP_SIZES[format]
     if group_size is not None and check_int("group_size", group_size, 1) not in sizes:
         raise invalid("group_size", f"{' or '.join(map(str, sizes))} for {format}", group_size)
-    return Format(format, n, k, _group(k, group_size or sizes[0]), _SCALE_TYPES[format], format == "fp8")
+    return Format(format, n, k, group_for(k, group_size or sizes[0]), _SCALE_TYPES[format], format == "fp8")
 
 
 @torch.no_grad()
@@ -72,7 +72,7 @@ def from_codes(
     if format != "mxfp4" and scales.dtype not in (torch.float16, torch.bfloat16):
         scales = scales.float()
     is_shared = format == "fp8" and scales.shape[-2:-1] != (n,)
-    packing = Format(format, n, k, _group(k, group_size), scales.dtype, is_shared, zeros is not None)
+    packing = Format(format, n, k, group_for(k, group_size), scales.dtype, is_shared, zeros is not None)
     shape = [*experts, packing.panels if is_shared else n, packing.groups]
     for label, part in ("scales", scales), ("zero points", zeros):
         if part is not None and list(part.shape) != shape:
@@ -82,10 +82,6 @@ def from_codes(
     if format == "fp8" and values.numel() and (values.view(torch.uint8) & 0x7F).max() == 0x7F:
         raise invalid(name, "finite", "NaN")
     return QuantizedWeight(formats.pack(packing, Codes(values, scales, zeros)), packing, dtype)
-
-
-def _group(k: int, size: int | None) -> int:
-    return -(-max(k, 1) // CHUNK_K) * CHUNK_K if size is None or size >= k else int(size)
 
 
 def _extremes(groups: Tensor) -> tuple[Tensor, Tensor]:

@@ -137,7 +137,7 @@ def test_other_python_threads_run_during_a_kernel(one_thread):
     assert (600, 0) in seen
 
 
-def test_scratch_does_not_pile_up_over_waves_or_calls(monkeypatch):
+def test_scratch_does_not_pile_up_over_calls():
     alive, most = weakref.WeakSet(), []
 
     def empty(device, shape, strides, dtype):

@@ -3,12 +3,13 @@
 `routing` and `gemm` prepare launches of the kernels below them, and `jit` is what those are written with.
 """
 
+from moeroute.backends.cpu.gemm.backward import activation_backward, outer
+from moeroute.backends.cpu.gemm.forward import gemm
 from moeroute.backends.cpu.routing.gate import gate, gate_backward
 from moeroute.backends.cpu.routing.loss import router_loss, router_loss_backward
 from moeroute.backends.cpu.routing.permute import permute
 from moeroute.backends.cpu.routing.plan import count_slots, invert_index, make_plan, route, sort_slots
 from moeroute.backends.cpu.routing.unpermute import unpermute, unpermute_backward
-from moeroute.backends.reference import activation_backward, gemm, outer
 from moeroute.runtime.memory import allocator
 
 __all__ = [

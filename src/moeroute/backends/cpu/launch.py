@@ -42,6 +42,11 @@ class Kernel:
         names = (str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value for value in variant)
         self._name, self._compiled = module, load(module, *names)
 
+    @property
+    def address(self) -> int:
+        """Of a plain function, for another kernel to call."""
+        return self._compiled.address
+
     def bind(self, tensors: str, sizes: str = "", **fixed: float | None) -> Callable[..., None]:
         """A function `launch(parts, *tensors, *sizes)` that runs each part on a thread, without the GIL.
 

@@ -19,10 +19,18 @@ TERMS_AHEAD = 32
 SHORT_BATCH = 256  # Slots of short rows that are listed at a time, in 24 bytes each,
 SHORT_LOOKAHEAD = 16  # and how far ahead their rows are prefetched.
 
-LINEAR, GATED, COMBINE = 0, 1, 2  # The epilogues of a GEMM.
 PACKED_M = 32  # From here on, packing a panel costs less than folding every dot product.
+PACKED_N = 48  # Fewer columns would leave too much of an outer product's tile idle.
 BLOCK_N = 64
 BLOCK_K_BYTES = 2048  # A tile of rows fits the first-level cache, and two panels the second.
 BLOCK_M = 288  # Enough arithmetic per weight that reading the weights again for more rows is hidden.
-SUMS_STRIDE = 2 * 4 * BLOCK_N
-GEMM_WORKSPACE = BLOCK_M * SUMS_STRIDE + 2 * BLOCK_N * BLOCK_K_BYTES  # The sums and a panel as float32.
+SUMS_STRIDE = 4 * (2 * BLOCK_N + 16)  # A gate's block, an up block, and room for that to start within a panel.
+PANEL_BYTES = 2 * BLOCK_N * BLOCK_K_BYTES  # As float32.
+GEMM_WORKSPACE = BLOCK_M * SUMS_STRIDE + 2 * PANEL_BYTES
+
+ROUNDED_GROUP = 128  # At most this many values of a row share a scale when they are rounded to 8 bits.
+GROUP_TRAILER = 16  # The bytes that follow each such group.
+
+OUTER_M, OUTER_N, OUTER_K = 384, 256, 256  # A task of the weights' gradient, and the rows that it packs at a time.
+OUTER_STRIP = 48  # Rows of the result whose factors are packed together.
+OUTER_WORKSPACE = 4 * (OUTER_M * OUTER_N + (OUTER_K + 2) * (OUTER_N + 2 * OUTER_STRIP))

@@ -65,6 +65,7 @@ def _fingerprint() -> bytes:
         *package.glob("*/kernels/*.py"),
         package / "limits.py",
         package.parent / "protocol.py",
+        package.parent / "formats.py",
     ]
     host = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     settings = [os.environ.get(f"NUMBA_{name}") for name in ("CPU_NAME", "CPU_FEATURES", "ENABLE_AVX")]

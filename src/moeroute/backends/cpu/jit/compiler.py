@@ -30,7 +30,7 @@ def _own_settings() -> Iterator[None]:
 
 
 def compile_kernel(module: str, variant: Sequence[Any]) -> tuple[dict[str, Any], bytes]:
-    """A description and an object file.
+    """A description and an object file, of a kernel or of a plain function of integers.
 
     The description has the entry's `symbol`, the kernel's `parameters`, and the `unreachable` symbols that the code
     would use only to report an exception.
@@ -40,11 +40,12 @@ def compile_kernel(module: str, variant: Sequence[Any]) -> tuple[dict[str, Any],
 
         function = importlib.import_module(f"moeroute.backends.cpu.{module}").build(*variant)
         signature, parameters = inspect.signature(function), {}
-        if signature.return_annotation is None:
+        if is_kernel := "part" in signature.parameters:
             parameters = {name: kind_of(p.annotation) for name, p in [*signature.parameters.items()][2:]}
             function = _for_each_part(function, [*parameters.values()])
         result = types.void if signature.return_annotation is None else types.int64
-        compiled = numba.cfunc(result(*[types.int64] * 3), error_model="numpy")(function)
+        arguments = [types.int64] * (3 if is_kernel else len(signature.parameters))
+        compiled = numba.cfunc(result(*arguments), error_model="numpy")(function)
         code = compiled.inspect_llvm()
     if ".const.picklebuf" in code:
         raise RuntimeError(f"{module}{variant} could raise an exception, which nothing would catch")

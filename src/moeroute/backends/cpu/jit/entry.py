@@ -7,9 +7,7 @@ frame    [ the number of parts | a word for each of the kernel's parameters ]
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
-
-from moeroute.backends.cpu.jit.memory import copy_bytes, read, write
+from moeroute.backends.cpu.jit.memory import call_at, copy_bytes, read, write
 from moeroute.backends.cpu.jit.tracing import traced
 from moeroute.backends.cpu.jit.values import I64, Value, builders, call, full
 
@@ -22,13 +20,6 @@ _LARGEST_ITEM = 16
 @traced
 def _python(name: str, *arguments: Any) -> Value:
     return Value(call(name, I64.type, *(full(I64, 0, argument).ir for argument in arguments)))
-
-
-@traced
-def _call_at(address: Value, *arguments: Any) -> None:
-    signature = ir.FunctionType(ir.VoidType(), [I64.type] * len(arguments))
-    function = builders[-1].inttoptr(address.ir, signature.as_pointer())
-    builders[-1].call(function, [full(I64, 0, argument).ir for argument in arguments])
 
 
 @traced
@@ -82,9 +73,9 @@ def _builtin(context: int, objects: int, count: int) -> int:
     write(I64, frame, 0, parts)
     thread = _python("PyEval_SaveThread")
     if parts > 1:
-        _call_at(parallel_for, 0, parts, 1, kernel, frame)
+        call_at(parallel_for, 0, parts, 1, kernel, frame)
     else:
-        _call_at(kernel, 0, parts, frame)
+        call_at(kernel, 0, parts, frame)
     _python("PyEval_RestoreThread", thread)
     _python("Py_IncRef", none)
     return none

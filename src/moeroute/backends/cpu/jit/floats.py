@@ -71,11 +71,16 @@ def narrow(kind: Kind, value: Value) -> Value:
     return (magnitude | ((value.view(I32) >> 16) & 0x8000)).to(I16)
 
 
+def rounded(kind: Kind, value: Value) -> Value:
+    """The nearest value of `kind`, as float32."""
+    return (_round_to_high_half(value) & _HIGH_HALF).view(F32) if kind is BF16 else widen(kind, narrow(kind, value))
+
+
 def _round_to_high_half(value: Value, has_short_nans: bool = False) -> Value:
     """The processor's own bfloat16 conversion flushes subnormals. A NaN whose low half is 0 needs no care."""
     bits = value.view(I32)
-    rounded = bits + 0x7FFF + ((bits >> 16) & 1)
-    return rounded if has_short_nans else where(value != value, 0x7FC00000, rounded)
+    nearest = bits + 0x7FFF + ((bits >> 16) & 1)
+    return nearest if has_short_nans else where(value != value, 0x7FC00000, nearest)
 
 
 @traced

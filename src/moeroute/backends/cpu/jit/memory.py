@@ -35,6 +35,13 @@ def pointer(address: Any, pointee: ir.Type = I8.type) -> ir.Value:
 
 
 @traced
+def call_at(address: Value, *arguments: Any) -> None:
+    """Call machine code that takes integers and returns nothing."""
+    signature = ir.FunctionType(ir.VoidType(), [I64.type] * len(arguments))
+    builders[-1].call(pointer(address, signature), [full(I64, 0, argument).ir for argument in arguments])
+
+
+@traced
 def stack(*shape: int) -> Value:
     """The address of an array of bytes that lasts for the kernel's call. Keep a kernel's total under 64 KB."""
     with builders[-1].goto_entry_block():

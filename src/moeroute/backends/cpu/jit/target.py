@@ -10,6 +10,8 @@ AVX512 = {"avx512f", "avx512bw", "avx512vl"} <= _enabled
 COMPRESS = AVX512
 AVX2 = "avx2" in _enabled
 BFLOAT16_DOT = AVX512 and "avx512bf16" in _enabled
+VNNI = "avx512vnni" in _enabled if AVX512 else AVX2 and "avxvnni" in _enabled
+SDOT = ARM and "dotprod" in _enabled
 FLOAT16_CONVERSION = "f16c" in _enabled or ARM
 
 NATIVE_LANES = 16 if AVX512 else 8 if AVX2 else 4

@@ -7,6 +7,7 @@ sorting network with a `for`, and Numba has one call to type instead of hundreds
 Literals and `Kind`s reach it as themselves, tuples as lists.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -92,6 +93,12 @@ def _trace(function: Any, builder: ir.IRBuilder, argument_types: Sequence[Any], 
 
 
 def _expose(function: Any, *patterns: tuple[Any, ...], needs_vector: bool = False) -> None:
+    @functools.cache
+    def result_type(*argument_types: Any) -> Any:
+        """Whatever a trial run into a throwaway module gives."""
+        trial = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), map(value_type, argument_types)), "trial")
+        return _type_of(_trace(function, ir.IRBuilder(trial.append_basic_block()), argument_types, trial.args))
+
     class Typing(AbstractTemplate):
         key = staticmethod(function)
         prefer_literal = True
@@ -99,11 +106,7 @@ def _expose(function: Any, *patterns: tuple[Any, ...], needs_vector: bool = Fals
         def generic(self, argument_types: Sequence[Any], keywords: Any) -> Any:
             if keywords or (needs_vector and not any(isinstance(t, _VectorType) for t in argument_types)):
                 return None
-            # The result's type is whatever a trial run into a throwaway module gives.
-            signature = ir.FunctionType(ir.VoidType(), map(value_type, argument_types))
-            trial = ir.Function(ir.Module(), signature, "trial")
-            result = _trace(function, ir.IRBuilder(trial.append_basic_block()), argument_types, trial.args)
-            return _type_of(result)(*argument_types)
+            return result_type(*argument_types)(*argument_types)
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
         return _to_numba(context, builder, _trace(function, builder, signature.args, arguments))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from moeroute.backends.cpu.jit import target
-from moeroute.backends.cpu.jit.floats import widen
+from moeroute.backends.cpu.jit.floats import narrow, rounded, widen
 from moeroute.backends.cpu.jit.memory import load, prefetch, read, store
 from moeroute.backends.cpu.jit.target import NATIVE_LANES as LANES
 from moeroute.backends.cpu.jit.tracing import inlined, subroutine, traced
@@ -27,19 +27,21 @@ def prefetch_rows(rows: Value, offset: Value) -> None:
         prefetch(read(I64, rows, row) + offset, 2)
 
 
-def build_dot_product(kind: Kind) -> Callable[..., None]:
-    size = kind.size
+def build_dot_product(kind: Kind, stored: Kind) -> Callable[..., None]:
+    size, stored_size = kind.size, stored.size
     paired = kind is BF16 and target.BFLOAT16_DOT
     elements = 2 * LANES if paired else LANES
-    step = elements * size
+    step = elements * stored_size
 
-    def operand(address: Value, lanes: Any) -> Value:
-        stored = load(kind, elements, address, lanes)
-        return stored if paired else widen(kind, stored)
+    def operand(held: Kind, array: Value, position: Value, lanes: Any) -> Value:
+        values = load(held, elements, array + position * held.size, lanes)
+        if held is kind:
+            return values if paired else widen(kind, values)
+        return (narrow if paired else rounded)(kind, widen(held, values))
 
     @traced
     def row_addresses(height: int, rows: Value, start: Value) -> list[Value]:
-        return [read(I64, rows, row) + start for row in range(height)]
+        return [read(I64, rows, row) + start * size for row in range(height)]
 
     @traced
     def column_addresses(first: Value, stride: Value, last: Value) -> list[Value]:
@@ -51,13 +53,14 @@ def build_dot_product(kind: Kind) -> Callable[..., None]:
         return [full(F32, LANES, 0)] * (height * TILE_N)
 
     @traced
-    def advance(sums: Sequence[Value], addresses: Any, offset: Value, ahead: Value, lanes: Any = None) -> list[Value]:
+    def advance(sums: Sequence[Value], addresses: Any, at: Value, ahead: Value, lanes: Any = None) -> list[Value]:
         rows, weight_rows = addresses
         if len(rows) > TILE_M // 2:  # With less arithmetic, the loads themselves run far enough ahead.
             for column in weight_rows:
-                prefetch(column + ahead, 2)
-        weights = [operand(column + offset, lanes) for column in weight_rows]
-        values = (operand(row + offset, lanes) for row in rows)
+                for line in range(0, step, LINE):
+                    prefetch(column + ahead + line, 2)
+        weights = [operand(stored, column, at, lanes) for column in weight_rows]
+        values = (operand(kind, row, at, lanes) for row in rows)
         terms = ((value, weight) for value in values for weight in weights)
         return [(pair_dot if paired else fma)(*term, partial) for term, partial in zip(terms, sums, strict=True)]
 
@@ -72,21 +75,21 @@ def build_dot_product(kind: Kind) -> Callable[..., None]:
     def sweep(height: int, sums: int, rows: int, panel: Any, ahead: int, ahead_step: int, next_rows: int) -> None:
         """One tile of rows against the whole panel."""
         start, length, weights, stride, n = panel
-        tile, whole = row_addresses(height, rows, start), length & -step
+        tile, whole = row_addresses(height, rows, start), length & -elements
         last = weights + (n - 1) * stride
-        fetched, fetch_step = start, (length * TILE_N // BLOCK_N + LINE - 1) & -LINE
+        fetched, fetch_step = start * size, (length * size * TILE_N // BLOCK_N + LINE - 1) & -LINE
         for column in range(0, n, TILE_N):
             if next_rows:
                 for offset in range(fetched, fetched + fetch_step, LINE):
                     prefetch_rows(next_rows, offset)
                 fetched += fetch_step
             addresses = tile, column_addresses(weights + column * stride, stride, last)
-            partial, offset, upcoming = zeros(height), 0, ahead
-            while offset != whole:
-                partial = advance(partial, addresses, offset, upcoming)
-                offset, upcoming = offset + step, upcoming + ahead_step
+            partial, at, upcoming = zeros(height), 0, ahead
+            while at != whole:
+                partial = advance(partial, addresses, at, upcoming)
+                at, upcoming = at + elements, upcoming + ahead_step
             if whole < length:
-                partial = advance(partial, addresses, whole, upcoming, (length - whole) // size)
+                partial = advance(partial, addresses, whole, upcoming, length - whole)
             add_totals(sums + 4 * column, partial)
 
     @subroutine
@@ -101,14 +104,14 @@ def build_dot_product(kind: Kind) -> Callable[..., None]:
         n: int,
         upcoming: int,
     ) -> None:
-        """sums[r, c] += the dot product of `length` bytes of row r, from `start` on, and of the weights' row c.
+        """sums[r, c] += the dot product of `length` values of row r, from `start` on, and of the weights' row c.
 
         `rows` lists `m` addresses and a tile's worth of any others. `upcoming` is the next panel.
         """
         panel = start, length, weights, stride, n
         tiles = (m + TILE_M - 1) // TILE_M
         ahead = upcoming - weights if tiles > 1 else 2 * TILE_N * stride
-        ahead_step, share = (step + tiles - 1) // tiles, length // tiles
+        ahead_step, share = (step + tiles - 1) // tiles, length * stored_size // tiles
         least, taller = divmod(m, tiles)
         for index in range(tiles):
             height = least + (index < taller)

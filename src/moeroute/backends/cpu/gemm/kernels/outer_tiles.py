@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from moeroute.backends.cpu.jit import target
-from moeroute.backends.cpu.jit.floats import load_floats, split_words
-from moeroute.backends.cpu.jit.memory import load, prefetch, read, stack, store
+from moeroute.backends.cpu.jit.floats import join_pairs, load_floats, rounded, split_words
+from moeroute.backends.cpu.jit.memory import load, prefetch, read, stack, store, write
 from moeroute.backends.cpu.jit.target import NATIVE_LANES as LANES
 from moeroute.backends.cpu.jit.tracing import inlined, subroutine, traced
 from moeroute.backends.cpu.jit.transposition import interleave, load_columns
@@ -29,7 +29,7 @@ from moeroute.backends.cpu.jit.values import (
     pair_dot,
     where,
 )
-from moeroute.backends.cpu.limits import LINE, SUMS_STRIDE
+from moeroute.backends.cpu.limits import BLOCK_M, LINE, PANEL_BYTES, SUMS_STRIDE
 
 TILE_M = 6
 TILE_VECTORS = target.REGISTERS // 8
@@ -37,43 +37,78 @@ TILE_N = TILE_VECTORS * LANES
 STEP_BYTES = 4 * TILE_N  # Of the packed panel: one float32, or one pair of bfloat16, for each column of a tile.
 
 
-def build_outer_product(kind: Kind, transposed: bool) -> Callable[..., None]:
-    size = kind.size
-    paired = kind is BF16 and target.BFLOAT16_DOT
-    step = 4 if paired else size  # Bytes of a row that one multiply-add takes.
-    widened = step == 2
-    steps_per_line = LINE // step
+def is_paired(kind: Kind) -> bool:
+    """Whether one multiply-add takes two values along K."""
+    return kind is BF16 and target.BFLOAT16_DOT
+
+
+def load_step(kind: Kind, stored: Kind, lanes: int, sources: Sequence[tuple[Value, Any]]) -> Value:
+    """One step of a packed panel, from the address and the count of values of one row of K, or if paired two."""
+    if is_paired(kind) and stored is kind:
+        return concatenate(interleave([load(I16, lanes, *source) for source in sources]))
+    (step,) = _as_steps(kind, stored, [load_floats(stored, lanes, *source) for source in sources])
+    return step
+
+
+def _as_steps(kind: Kind, stored: Kind, values: Sequence[Value]) -> list[Value]:
+    if is_paired(kind):
+        return [*map(join_pairs, values[::2], values[1::2])]
+    return [value if stored is kind else rounded(kind, value) for value in values]
+
+
+@traced
+def advance(kind: Kind, partial: Sequence[Value], lines: Sequence[Value], i: Value, packed: Value) -> list[Value]:
+    """Add the outer product of word `i` of each line and a step of the panel."""
+    weights = [load(F32, LANES, packed + 4 * column) for column in range(0, TILE_N, LANES)]
+    values = (full(F32, LANES, read(F32, line, i)) for line in lines)
+    terms = ((value, weight) for value in values for weight in weights)
+    return [(pair_dot if is_paired(kind) else fma)(*term, total) for term, total in zip(terms, partial, strict=True)]
+
+
+def build_outer_product(kind: Kind, stored: Kind, transposed: bool) -> Callable[..., None]:
+    size, stored_size, paired = kind.size, stored.size, is_paired(kind)
+    depth = 2 if paired else 1  # Values of a row that one multiply-add takes.
+    widened, line = size == 2 and not paired, LINE // size
+    steps_per_line = line // depth
 
     @traced
     def pack_rows(destination: Value, source: Value, stride: Value) -> None:
-        """Sixteen bytes from each of a vector's worth of rows."""
-        words = load_columns(LANES, source, stride, 4)
-        for position, vector in enumerate(words if paired else [x for word in words for x in split_words(kind, word)]):
+        """Eight values from each of a vector's worth of rows."""
+        steps = load_columns(LANES, source, stride, 2 * stored_size)
+        if not (paired and stored is kind):
+            steps = _as_steps(kind, stored, [value for word in steps for value in split_words(stored, word)])
+        for position, vector in enumerate(steps):
             store(destination + position * STEP_BYTES, vector)
 
     @traced
-    def copy_step(destination: Value, source: Value, stride: Value, n: Value) -> None:
+    def copy_step(destination: Value, source: Value, stride: Value, n: Any = None, k: Any = None) -> None:
+        """At an edge, only `n` columns and `k` rows exist."""
         for column in range(0, TILE_N, LANES):
-            address, lanes = source + column * size, minimum(maximum(n - column, 0), LANES)
-            if paired:
-                pair = interleave([load(I16, LANES, address + stride * row, lanes) for row in range(2)])
-                store(destination + 4 * column, concatenate(pair))
-            else:
-                store(destination + 4 * column, load_floats(kind, LANES, address, lanes))
+            lanes = None if n is None else minimum(maximum(n - column, 0), LANES)
+            counts = [None if lanes is None else where(k > row, lanes, 0) for row in range(depth)]
+            sources = [(source + stride * row + column * stored_size, count) for row, count in enumerate(counts)]
+            store(destination + 4 * column, load_step(kind, stored, LANES, sources))
 
     @inlined
-    def pack(packed: int, weights: int, stride: int, steps: int, n: int) -> None:
+    def pack(packed: int, weights: int, stride: int, steps: int, n: int, k: int) -> None:
         for first in range(0, n, TILE_N):
-            if transposed:
-                for i in range(steps):
-                    source = weights + i * (step // size) * stride + first * size
-                    copy_step(packed + i * STEP_BYTES, source, stride, n - first)
-            else:
+            if not transposed:
                 for column in range(first, min(n, first + TILE_N), LANES):
-                    for offset in range(0, steps * step, 16):
-                        destination = packed + offset // step * STEP_BYTES + 4 * (column - first)
-                        pack_rows(destination, weights + column * stride + offset, stride)
+                    for at in range(0, steps * depth, 8):
+                        destination = packed + at // depth * STEP_BYTES + 4 * (column - first)
+                        pack_rows(destination, weights + column * stride + at * stored_size, stride)
+            elif first + TILE_N <= n and k == steps * depth:
+                for i in range(steps):
+                    copy_step(packed + i * STEP_BYTES, weights + i * depth * stride + first * stored_size, stride)
+            else:
+                for i in range(steps):
+                    source = weights + i * depth * stride + first * stored_size
+                    copy_step(packed + i * STEP_BYTES, source, stride, n - first, k - i * depth)
             packed += steps * STEP_BYTES
+
+    @traced
+    def pad(held: Kind, destination: Value, source: Value, length: Value) -> None:
+        store(destination, load(held, line, source, length))
 
     def cells(height: int, sums: Value) -> list[Value]:
         return [sums + (i * SUMS_STRIDE + 4 * LANES * j) for i in range(height) for j in range(TILE_VECTORS)]
@@ -99,16 +134,9 @@ def build_outer_product(kind: Kind, transposed: bool) -> Callable[..., None]:
         if not widened:
             return lines
         wide = stack(height, steps_per_line, 4)
-        for row, line in enumerate(lines):
-            store(wide + row * steps_per_line * 4, load_floats(kind, steps_per_line, line))
+        for row, address in enumerate(lines):
+            store(wide + row * steps_per_line * 4, load_floats(kind, steps_per_line, address))
         return [wide + row * steps_per_line * 4 for row in range(height)]
-
-    @traced
-    def advance(partial: Sequence[Value], lines: Sequence[Value], i: Value, packed: Value) -> list[Value]:
-        weights = [load(F32, LANES, packed + 4 * column) for column in range(0, TILE_N, LANES)]
-        values = (full(F32, LANES, read(F32, line, i)) for line in lines)
-        terms = ((value, weight) for value in values for weight in weights)
-        return [(pair_dot if paired else fma)(*term, total) for term, total in zip(terms, partial, strict=True)]
 
     @inlined
     def sweep(height: int, sums: int, rows: int, tile: Any, plan: Any, cursor: Any) -> Any:
@@ -124,7 +152,7 @@ def build_outer_product(kind: Kind, transposed: bool) -> Callable[..., None]:
             lines_left -= share
             lines = next_line(height, rows, offset)
             for i in range(steps_per_line):
-                partial = advance(partial, lines, i, packed)
+                partial = advance(kind, partial, lines, i, packed)
                 packed += STEP_BYTES
         add_sums(height, sums, partial, n)
         return run, within, lines_left
@@ -142,10 +170,23 @@ def build_outer_product(kind: Kind, transposed: bool) -> Callable[..., None]:
         upcoming: int,
         packed: int,
     ) -> None:
-        """As `dot_product`, for a `length` of whole lines and, unless transposed, `n` in sixteens."""
-        steps = length // step
-        pack(packed, weights, stride, steps, n)
-        runs, run_size = (length // size, n * size) if transposed else (n, length)
+        """As `dot_product`, for a `length` of whole lines or less than one and, unless transposed, `n` in sixteens."""
+        runs, run_size = (length, n * stored_size) if transposed else (n, length * stored_size)
+        k, start, source_stride = length, start * size, stride
+        if k < line:  # Both sides are copied, with zeros to fill the line.
+            listed = packed + PANEL_BYTES // 2
+            padded = listed + 16 * BLOCK_M
+            for i in range(m):
+                pad(kind, padded, read(I64, rows, i) + start, k)
+                write(I64, listed, i, padded)
+                padded += LINE
+            rows, start, length = listed, 0, line
+            if not transposed:
+                for i in range(n):
+                    pad(stored, padded + i * line * stored_size, weights + i * stride, k)
+                weights, source_stride = padded, line * stored_size
+        steps, length = length // depth, length * size
+        pack(packed, weights, source_stride, steps, n, k)
         run_size += upcoming & (LINE - 1)
         lines = runs * ((run_size + LINE - 1) // LINE)
         passes = (m + TILE_M - 1) // TILE_M * ((n + TILE_N - 1) // TILE_N) * (length // LINE)
