@@ -1,6 +1,5 @@
 """Fixtures that run a test once per back end. Pick one with `-k reference`, `-k cpu` or `-k triton`."""
 
-import importlib.util
 import os
 
 import pytest
@@ -9,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import moeroute
 from moeroute.backends.selection import NAMES
-from support import Inputs, guard_outputs
+from support import Inputs, guard_outputs, interpreter
 
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
@@ -24,8 +23,9 @@ settings.load_profile("seeded")
 @pytest.fixture(params=NAMES)
 def backend(request):
     """The name of the back end that serves the test's calls."""
-    if request.param == "triton" and importlib.util.find_spec("triton") is None:
-        pytest.skip("Triton is not installed")
+    if request.param == "triton":
+        pytest.importorskip("triton")
+        interpreter.speed_up()
     with moeroute.use_backend(request.param):
         yield request.param
 

@@ -14,7 +14,10 @@ from torch import bfloat16, float16, float32, int32, int64
 
 import moeroute
 from moeroute import Groups, ascend
+from moeroute.ops.linear import linear
 from support import LAYOUTS, Inputs
+from support.experts import Layer
+from support.quantized import checkpoint_codes
 
 DEEPSEEK = {"scoring": "sigmoid", "renormalize": True, "scale": 2.5, "groups": Groups(8, 4, 2)}
 
@@ -95,16 +98,50 @@ def losing(function, inputs, **options):
     return with_gradients(lambda x: function(x, second, **options), logits)
 
 
-def applying_experts(count, hidden, width, dtype, inputs, backward=False, activation="silu"):
-    ids, sizes = hostile(inputs, 4, count, 2), [(count, hidden), (count, 2), (4, 2 * width, hidden), (4, hidden, width)]
-    leaves = [inputs.normal(*size, dtype=dtype, spread=0.2) for size in sizes]
+def applying_experts(count, hidden, width, dtype, inputs, learners=(), scheme=None, factors=None, **options):
+    """`scheme` quantises the weights, and `factors` is the type of LoRA's."""
+    layer = Layer(inputs, count, 4, hidden, width, dtype, **options)
+    layer.ids = hostile(inputs, 4, count, 2)
+    for name, part in list(layer.parts.items()):
+        if scheme and name in ("up", "down"):
+            layer.frozen[name] = checkpoint_codes(inputs, scheme, *layer.parts.pop(name).shape)[0]
+        elif factors and name[-2:] in ("_a", "_b"):
+            layer.parts[name] = part.to(factors).permute(1, 2, 0).contiguous().permute(2, 0, 1)
 
-    def call(tokens, *rest):
-        return moeroute.apply_experts(tokens, ids, *rest, activation=activation)
+    def call(*leaves):
+        return layer.ours(*(layer.parts | dict(zip(learners, leaves, strict=True))).values())
 
-    return with_gradients(call, *leaves) if backward else partial(call, *leaves)
+    return with_gradients(call, *map(layer.parts.get, learners)) if learners else call
 
 
+def projecting(count, dtype, inputs, scheme=None):
+    weight = checkpoint_codes(inputs, scheme, 3, 144, 288)[0] if scheme else inputs.normal(3, 144, 288, dtype=dtype)
+    offsets = inputs.tensor([count // 2, -(2**31), count - 1], int32)
+    return with_gradients(lambda x: moeroute.grouped_linear(x, weight, offsets), inputs.normal(count, 288, dtype=dtype))
+
+
+def quantized_layer(inputs):
+    weight = checkpoint_codes(inputs, "int8 by row", 1, 144, 288)[0][0]
+    return partial(linear, inputs.normal(20, 288, dtype=float16), weight, inputs.normal(144, dtype=float16))
+
+
+GPT_OSS = {"activation": moeroute.ClampedSwiGLU(1.25, 1.702, 1.0), "interleaved": True, "bias": True}
+PRODUCTS = {
+    "experts with few rows": partial(applying_experts, 3, 288, 136, bfloat16),
+    "experts with more rows": partial(applying_experts, 70, 288, 136, float16, activation="gelu", gated=False),
+    "experts that learn": partial(
+        applying_experts, 200, 288, 136, bfloat16, learners=["tokens", "weights", "up", "down"]
+    ),
+    "float32 experts of odd size": partial(applying_experts, 70, 99, 35, float32, learners=["up"], activation="relu2"),
+    "gpt-oss with LoRA": partial(
+        applying_experts, 3, 288, 288, bfloat16, learners=["up_b"], scheme="mxfp4", rank=8, factors=float32, **GPT_OSS
+    ),
+    "int4 experts": partial(applying_experts, 3, 288, 288, bfloat16, scheme="int4 by 128 with zeros"),
+    "fp8 experts": partial(applying_experts, 70, 288, 288, bfloat16, scheme="fp8 by block", activation="gelu_tanh"),
+    "many rows": partial(projecting, 400, bfloat16),
+    "float16 rows by int8": partial(projecting, 400, float16, scheme="int8 by 64 with zeros"),
+    "quantised dense layer": quantized_layer,
+}
 CALLS = {
     "gate of few tokens": partial(gating, 33, 128, 8, bfloat16, renormalize=True, backward=True),
     "gate of many tokens": partial(gating, 9001, 128, 8, float32),
@@ -133,10 +170,7 @@ CALLS = {
     "repeated rows with addends": finalizing,
     "z-loss": partial(losing, moeroute.z_loss),
     "load-balancing loss": partial(losing, moeroute.load_balancing_loss, scoring="sigmoid"),
-    "experts with few rows": partial(applying_experts, 3, 256, 136, bfloat16),
-    "experts with more rows": partial(applying_experts, 70, 256, 136, float16, activation="gelu"),
-    "experts that learn": partial(applying_experts, 700, 256, 136, bfloat16, backward=True),
-    "float32 experts of odd size": partial(applying_experts, 70, 99, 35, float32, backward=True),
+    **PRODUCTS,
 }
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ from triton.runtime.cache import get_cache_manager
 
 from support import allocating_with
 
+SHARED_BYTES = {75: 65_536, 80: 166_912, 86: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+
 
 class Binary(NamedTuple):
     source: object
@@ -53,7 +55,7 @@ class FakeGpu(threading.local):
     def __init__(self, arch, launched, loaded):
         self.arch, self.launched, self.loaded = arch, launched, loaded
         self.utils = SimpleNamespace(
-            get_device_properties=lambda _: {"max_shared_mem": 232_448},
+            get_device_properties=lambda _: {"max_shared_mem": SHARED_BYTES[arch]},
             load_binary=lambda *_: (None, 1, 0, 0, 1024),  # No module, so none to unload.
         )
 
@@ -94,7 +96,7 @@ def fake_gpu(arch=90):
     """Every call goes to the Triton back end, and its outputs are zeros."""
     from moeroute.backends.triton import compiler, launch
 
-    for cache in compiler.direct_entry, compiler._jit:
+    for cache in compiler.direct_entry, compiler._jit, compiler._try_building:
         cache.cache_clear()
     gpu = FakeGpu(arch, [], {})
     with (

@@ -1,9 +1,11 @@
-"""Every kernel builds for Ampere and Hopper without spilling, and the row kernels move 16 bytes at a time.
+"""Every kernel builds within shared memory and without spilling, and rows and weights move 16 bytes at a time.
 
 Triton cannot compile in a process where it interprets, so this file also runs as a script that does the compiling.
 """
 
+import itertools
 import json
+import math
 import re
 import subprocess
 import sys
@@ -17,7 +19,8 @@ import torch
 import moeroute
 from moeroute.bench import MODELS
 from support import Inputs
-from support.triton_calls import CALLS, DEEPSEEK, gating, moving_rows, run_compiled
+from support.quantized import CHECKPOINT_SCHEMES
+from support.triton_calls import CALLS, DEEPSEEK, GPT_OSS, PRODUCTS, applying_experts, gating, moving_rows, run_compiled
 
 triton = pytest.importorskip("triton")
 
@@ -34,14 +37,32 @@ def calls_of_models():
             yield partial(gating, 1, model.experts, model.k, dtype, backward=True, **router)
 
 
+def calls_of_formats():
+    schemes = None, *CHECKPOINT_SCHEMES
+    for scheme, dtype, count in itertools.product(schemes, (torch.bfloat16, torch.float16), (3, 70, 200)):
+        options = GPT_OSS if scheme == "mxfp4" else {}
+        yield partial(applying_experts, count, 1056, 544, dtype, learners=["tokens"], scheme=scheme, **options)
+
+
+def packed_loads(binary):
+    """The bytes that a thread takes at once in the copy of the largest tile of packed data, which is the values'."""
+    code = binary.path("ttgir").read_text()
+    copies = re.findall(r"async_copy_global_to_local.*: tensor<(\d+)x(\d+)x!tt.ptr<i(8|32)>, (#\w+)>", code)
+    if not copies:
+        return 0
+    *_, bits, layout = max(copies, key=lambda copy: math.prod(map(int, copy[:3])))
+    return int(re.search(rf"{layout} = #ttg.blocked<{{sizePerThread = \[(\d+)", code)[1]) * int(bits) // 8
+
+
 def describe(binary):
     usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.path("cubin")], text=True)
-    constants = binary.constants()
+    constants, ptx = binary.constants(), binary.path("ptx").read_text()
     return {
         "kernel": binary.metadata.name,
         "constants": str(constants),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "accesses": sorted(set(re.findall(r"\b(?:ld|st)\.global\S*", binary.path("ptx").read_text()))),
+        "accesses": sorted(set(re.findall(r"\b(?:ld|st)\.global\S*", ptx))),
+        "packed_vectors": packed_loads(binary) if getattr(constants.get("W"), "packing", None) else None,
         "whole_vectors": (0,) in binary.source.attrs and constants.get("HIDDEN", 1) % 16 == 0,
     }
 
@@ -52,7 +73,6 @@ def compile_calls(calls, arch):
     with (
         fake_gpu(arch) as gpu,
         mock.patch.object(moeroute.Plan, "trim", lambda plan: plan),  # No kernel has filled it.
-        mock.patch("moeroute.backends.triton.gemm.grouped_mm._is_hopper", lambda device: arch == 90),
         mock.patch("torch.nn.functional.grouped_mm", lambda x, w, offs: x.new_zeros(len(x), w.shape[2])),
     ):
         for prepare in calls:
@@ -70,17 +90,24 @@ def every_kernel():
 
 
 def assert_efficient(built):
-    assert [binary for binary in built if binary["stack"]] == []
-    row_kernels = [binary for binary in built if binary["kernel"] in ROW_KERNELS and binary["whole_vectors"]]
-    assert row_kernels
-    for binary in row_kernels:
-        assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(binary["accesses"]), binary
+    assert built and [binary for binary in built if binary["stack"]] == []
+    for binary in built:
+        assert binary["packed_vectors"] is None or binary["packed_vectors"] >= 16, binary
+        if binary["kernel"] in ROW_KERNELS and binary["whole_vectors"]:
+            assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(binary["accesses"]), binary
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", [90, *(pytest.param(arch, marks=pytest.mark.slow) for arch in (80, 86, 100, 120))])
 def test_every_kernel_and_option(arch):
     built = binaries("options", arch)
     assert {binary["kernel"] for binary in built} == every_kernel() - ({"_clear_tail"} if arch != 90 else set())
+    assert any(binary["kernel"] in ROW_KERNELS and binary["whole_vectors"] for binary in built)
+    assert_efficient(built)
+
+
+def test_the_products_on_ampere_with_the_least_shared_memory():
+    built = binaries("products", 86)
+    assert any(binary["packed_vectors"] for binary in built)
     assert_efficient(built)
 
 
@@ -90,6 +117,17 @@ def test_every_model_type_and_size_class(arch):
     assert_efficient(binaries("models", arch))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [80, 86, 90, 100, 120])
+def test_every_format_and_size_class(arch):
+    assert_efficient(binaries("formats", arch))
+
+
 if __name__ == "__main__":
-    calls = CALLS.values() if sys.argv[1] == "options" else calls_of_models()
-    print(json.dumps([*map(describe, compile_calls(calls, int(sys.argv[2])))]))
+    calls = {
+        "options": CALLS.values,
+        "products": PRODUCTS.values,
+        "models": calls_of_models,
+        "formats": calls_of_formats,
+    }
+    print(json.dumps([*map(describe, compile_calls(calls[sys.argv[1]](), int(sys.argv[2])))]))

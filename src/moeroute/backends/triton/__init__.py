@@ -1,6 +1,7 @@
 """Triton kernels for NVIDIA GPUs. docs/gpu.md explains how they work."""
 
-from moeroute.backends.reference import activation_backward, gemm, outer
+from moeroute.backends.triton.gemm.activation_backward import activation_backward
+from moeroute.backends.triton.gemm.products import gemm, outer
 from moeroute.backends.triton.routing.count import count_slots
 from moeroute.backends.triton.routing.gate import gate
 from moeroute.backends.triton.routing.gate_backward import gate_backward

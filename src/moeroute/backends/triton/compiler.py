@@ -9,9 +9,13 @@ import triton
 
 from moeroute.backends.triton import private
 from moeroute.backends.triton.overlap import FIRST_OVERLAPPING_ARCH
+from moeroute.backends.triton.target import INTERPRETED
+from moeroute.runtime.errors import BackendUnavailable
 from moeroute.runtime.loading import uninterrupted
 
 Result = TypeVar("Result")
+
+_INTERPRETED_ARCH = 80
 
 
 class Specialization(NamedTuple):
@@ -84,15 +88,53 @@ def _options(specialization: Specialization, overlap: bool) -> dict[str, Any]:
         "num_stages": 1,
         # The compiler would fuse a multiply and an add in one tile shape and not in another, and so change the bits.
         "enable_fp_fusion": False,
+        "sanitize_overflow": False,  # Its checks take long to generate, and are dropped outside debug mode.
         "launch_pdl": overlap,
     }
 
 
 def _build_on(device: int, build: Callable[[bool], Result]) -> Result:
     """`build` is told whether launches overlap on that device."""
+    return _on(device, lambda: build(_current_architecture() >= FIRST_OVERLAPPING_ARCH))
 
-    def work() -> Result:
+
+def _on(device: int, work: Callable[[], Result]) -> Result:
+    def work_there() -> Result:
         with torch.cuda.device(device):  # Each thread has its own current device.
-            return build(triton.runtime.driver.active.get_current_target().arch >= FIRST_OVERLAPPING_ARCH)
+            return work()
 
-    return uninterrupted(work)
+    return uninterrupted(work_there)
+
+
+def _current_architecture() -> int:
+    return triton.runtime.driver.active.get_current_target().arch
+
+
+def index_of(device: torch.device) -> int:
+    return -1 if device.index is None else device.index
+
+
+def architecture(device: torch.device) -> int:
+    """90 for sm_90. Raises `BackendUnavailable` if Triton cannot build for the device."""
+    found = _INTERPRETED_ARCH if INTERPRETED.value else _try_building(index_of(device))
+    if isinstance(found, str):
+        raise BackendUnavailable(found)
+    return found
+
+
+def _nothing() -> None:
+    pass
+
+
+@functools.cache
+def _try_building(device: int) -> int | str:
+    """The architecture, or why not. Kernels are built when they first run, which is too late to change back end."""
+
+    def build() -> int | str:
+        try:
+            triton.JITFunction(_nothing).warmup(grid=(1,))
+            return _current_architecture()
+        except Exception as error:  # A missing C compiler, a missing header and an unknown GPU each have their own.
+            return f"Triton cannot build kernels here ({type(error).__name__}: {error})"
+
+    return _on(device, build)

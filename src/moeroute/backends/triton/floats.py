@@ -7,22 +7,33 @@ from moeroute.backends.triton.target import INTERPRETED
 
 
 @triton.jit
-def load_float(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """As float32; 0 where `mask` is false."""
-    values = tl.load(pointers, mask, other=0.0)
+def widen(values: tl.tensor) -> tl.tensor:
     if INTERPRETED and values.dtype == tl.bfloat16:  # The interpreter gets subnormals wrong.
         values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return values.to(tl.float32)
 
 
 @triton.jit
+def round_to(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """To nearest, ties to even."""
+    if values.dtype != DTYPE:
+        values = widen(values)
+        if INTERPRETED and tl.bfloat16 == DTYPE:  # The interpreter truncates.
+            bits = values.to(tl.uint32, bitcast=True)
+            rounded = tl.where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
+            values = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return values.to(DTYPE)
+
+
+@triton.jit
+def load_float(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """As float32; 0 where `mask` is false."""
+    return widen(tl.load(pointers, mask, other=0.0))
+
+
+@triton.jit
 def store_float(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    """Round float32 `values` to nearest, ties to even."""
-    if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:  # The interpreter truncates.
-        bits = values.to(tl.uint32, bitcast=True)
-        rounded = tl.where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
-        values = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    tl.store(pointers, values, mask)
+    tl.store(pointers, round_to(values, pointers.dtype.element_ty), mask)
 
 
 @triton.jit

@@ -17,7 +17,7 @@ import torch
 import triton
 import triton.language as tl
 
-from moeroute.backends.triton.compiler import Specialization
+from moeroute.backends.triton.compiler import Specialization, architecture, index_of
 from moeroute.backends.triton.launch import Launch, make_launch
 from moeroute.runtime.metadata import Meta
 
@@ -63,13 +63,14 @@ class Variant(NamedTuple):
         bound = {name: value.dtype if isinstance(value, Meta) else value for name, value in bound.items()}
         if fault := self._fault(order, bound):
             raise TypeError(f"{self.kernel.function.__name__}: {fault}")
+        architecture(device)  # Raises while another back end can still take the call.
         dtypes = {name: bound[name] for name, kind in kinds.items() if kind == "tensor"}
         absent = {name: None for name, dtype in dtypes.items() if dtype is None}
         constants = {**self.constants, **absent}
         specialization = Specialization(
             self.kernel.function,
             self.kernel.jit,
-            -1 if device.index is None else device.index,
+            index_of(device),
             tuple((name, None if name in constants else dtypes.get(name, kind)) for name, kind in kinds.items()),
             tuple(constants.items()),
             tuple((name, multiple) for name, multiple in self.multiples.items() if multiple > 1 and name not in absent),

@@ -2,8 +2,11 @@
 
 import math
 
+import torch
 import triton
 import triton.language as tl
+
+from moeroute.runtime.metadata import Meta
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 VECTOR_BYTES = 16  # The widest load or store of one thread.
@@ -18,3 +21,8 @@ def power_of_two(count: int) -> int:
 def vector_width(itemsize: int, *lengths: int) -> int:
     """How many elements one access can move, given all row strides and row lengths."""
     return math.gcd(VECTOR_BYTES // itemsize, *lengths)
+
+
+def whole_vectors(**tensors: Meta | torch.dtype | None) -> dict[str, int]:
+    """The `multiples` of tensors whose sizes and strides are constants, from which the compiler can tell the rest."""
+    return {name: VECTOR_BYTES // tensor.itemsize for name, tensor in tensors.items() if tensor is not None}

@@ -1,5 +1,6 @@
 """The grouped GEMM: one launch for all experts, whose programs find their rows from the offsets on the device."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,181 +9,204 @@ import triton
 import triton.language as tl
 from torch import Tensor, int32
 
-from moeroute.backends.triton.floats import store_float
+from moeroute.backends.formats import BITS, CHUNK_K, FLOATING, PANEL_N
+from moeroute.backends.protocol import GemmInputs, GemmSpec
+from moeroute.backends.triton.compiler import architecture
+from moeroute.backends.triton.floats import load_float
+from moeroute.backends.triton.gemm.activations import Activation
 from moeroute.backends.triton.gemm.epilogue import epilogue
-from moeroute.backends.triton.gemm.tiling import REGISTERS, Tiling, multiply_add
+from moeroute.backends.triton.gemm.runs import run_of_tile, source_of
+from moeroute.backends.triton.gemm.tiling import HOPPER, LEAST_SIDE, REGISTERS, Tiling, below, multiply_add
+from moeroute.backends.triton.gemm.weights import (
+    LONGEST_SCALED_STEP,
+    Weights,
+    load_weights,
+    scales_of_sums,
+    tile_columns,
+    tile_rows,
+)
 from moeroute.backends.triton.kernel import Kernel
 from moeroute.backends.triton.overlap import await_inputs
-from moeroute.backends.triton.target import power_of_two, vector_width
-from moeroute.runtime.checks import check_storage
+from moeroute.backends.triton.target import VECTOR_BYTES, vector_width, whole_vectors
 from moeroute.runtime.memory import allocator
-from moeroute.runtime.metadata import Fixed, Rows, Strided, contiguous_strides
 
-GemmLaunch = Callable[[int, Tensor, Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None], Tensor]
-"""Takes M, the rows, the matrices, the bias, the offsets, `row_to_slot` and `pre_activations`, and returns [M, N]."""
+Maybe = Tensor | None
+RowsLaunch = Callable[[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe], Tensor]
+"""A `GemmLaunch` that does not combine, and so takes neither `slot_to_row` nor `weights`."""
 
-_SCANNED_EXPERTS = 1024
 # By the mean rows per expert that each serves up to. With few, the time goes to reading weights, which takes many
 # small programs with deep pipelines; with many, to arithmetic, which takes large tiles.
-TILINGS = {8: Tiling(16, 64, 256, 4, 4), 96: Tiling(64, 128, 128, 4, 4), 2**31: Tiling(128, 128, 128, 4, 8)}
+_TILINGS = {
+    8: Tiling(16, 64, LONGEST_SCALED_STEP, 4, 4),
+    96: Tiling(64, 128, 64, 4, 4),
+    2**31: Tiling(128, 128, 64, 4, 8),
+}
+_BAND = tl.constexpr(8)
+_STRIP = 8  # A thread holds sums that are this many weights' rows apart, so it gets both a gate and its up.
 
 
 @triton.jit
-def _find_run(
-    offsets: tl.tensor, tile: tl.tensor, M: tl.tensor, EXPERTS: tl.constexpr, SCAN: tl.constexpr, BLOCK_M: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The expert that has the `tile`-th tile of rows, its first tile, and its first and last row + 1.
-
-    The rows past the last run count as expert EXPERTS, and a tile past those gets a higher one.
-    """
-    expert, first_tile, tiles_before = 0, 0, 0
-    for first in range(0, EXPERTS + 1, SCAN):
-        scanned = first + tl.arange(0, SCAN)
-        ends = tl.load(offsets + scanned, scanned < EXPERTS, other=M)
-        starts = tl.load(offsets + scanned - 1, (scanned > 0) & (scanned <= EXPERTS), other=0)
-        tiles = tl.where(scanned <= EXPERTS, tl.cdiv(ends - starts, BLOCK_M), 0)
-        passed = tiles_before + tl.cumsum(tiles, 0) <= tile
-        expert += tl.sum(passed.to(tl.int32))
-        first_tile += tl.sum(tl.where(passed, tiles, 0))
-        tiles_before += tl.sum(tiles)
-    start = tl.load(offsets + expert - 1, (expert > 0) & (expert <= EXPERTS), other=0)
-    return expert, first_tile, start, tl.load(offsets + expert, expert < EXPERTS, other=M)
+def _accumulate(
+    acc: tl.tensor,
+    rows: tl.tensor,
+    exists: tl.tensor,
+    matrix: tl.tensor,
+    block: tl.tensor,
+    K: tl.constexpr,
+    STAGES: tl.constexpr,
+    W: tl.constexpr,
+) -> tl.tensor:
+    """Add a tile of matrix @ rows.T to `acc`, which for packed weights is 0. `rows` points to the start of each."""
+    N: tl.constexpr = acc.shape[0]
+    for step in tl.range((W.k + K - 1) // K, num_stages=STAGES):
+        k = tile_columns(step, K, W)[:, None]
+        weights = load_weights(matrix, block, step, rows.dtype.element_ty, N, K, W)
+        values = tl.load(rows + k, exists & below(k, W.k, K), other=0.0)
+        if W.scaled == "step":
+            scales = tl.broadcast_to(scales_of_sums(matrix, block, step * K, N, W), acc.shape)
+            acc = tl.fma(multiply_add(weights, values, tl.zeros_like(acc)), scales, acc)
+        else:
+            acc = multiply_add(weights, values, acc)
+    return acc * scales_of_sums(matrix, block, 0, N, W) if W.scaled == "sum" else acc
 
 
 @Kernel
 def _grouped_gemm(
     rows: tl.tensor,
-    matrices: tl.tensor,
+    weight: tl.tensor,
     bias: tl.tensor,
+    low: tl.tensor,
+    lora: tl.tensor,
     offsets: tl.tensor,
     row_to_slot: tl.tensor,
     pre_activations: tl.tensor,
     out: tl.tensor,
-    M: tl.int32,
-    top_k: tl.int32,
-    row_stride: tl.int64,
-    expert_stride: tl.int64,
-    matrix_stride: tl.int64,
-    EXPERTS: tl.constexpr,
-    SCAN: tl.constexpr,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    STAGES: tl.constexpr,
+    count: tl.int32,
+    scale: tl.float32,
+    ROW_STRIDE: tl.constexpr,
+    LOW_STRIDE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    CLEARS_TAIL: tl.constexpr,
+    W: tl.constexpr,
+    LORA: tl.constexpr,
+    A: tl.constexpr,
+    T: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """`matrix_stride` is along N, or if TRANSPOSED along K. The other one is 1."""
     await_inputs(OVERLAP)
-    blocks: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    expert, first_tile, start, end = _find_run(offsets, tl.program_id(0) // blocks, M, EXPERTS, SCAN, BLOCK_M)
-    if expert > EXPERTS:
+    BLOCKS: tl.constexpr = (W.n + T.n - 1) // T.n
+    expert, first_tile, start, end = run_of_tile(offsets, tl.program_id(0) // BLOCKS, count, W.experts, T.m)
+    if expert >= W.experts + CLEARS_TAIL:
         return
-    # Within an expert, programs go down bands of eight tiles, so those that run together share rows and weights in L2.
-    program = tl.program_id(0) - first_tile * blocks
-    band, place = program // (8 * blocks), program % (8 * blocks)
-    height = tl.minimum(tl.cdiv(end - start, BLOCK_M) - 8 * band, 8)
-    m = start.to(tl.int64) + (8 * band + place % height) * BLOCK_M + tl.arange(0, BLOCK_M)
-    n = place // height * BLOCK_N + tl.arange(0, BLOCK_N)
-    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    if expert < EXPERTS:
-        row = tl.minimum(m, end - 1)
-        if row_to_slot is not None:
-            row = (tl.load(row_to_slot + row) // top_k).to(tl.int64)
-        k = tl.arange(0, BLOCK_K)
-        a = rows + row[:, None] * row_stride + k[None, :]
-        b = matrices + expert * expert_stride
-        if TRANSPOSED:
-            b, advance, to_up = b + k[:, None] * matrix_stride + n[None, :], BLOCK_K * matrix_stride, N
-        else:
-            b, advance, to_up = b + k[:, None] + n[None, :] * matrix_stride, BLOCK_K, N * matrix_stride
-        acc_up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for first in tl.range(0, K, BLOCK_K, num_stages=STAGES):
-            within = (k < K - first) | (K % BLOCK_K == 0)
-            exists = within[:, None] & ((n < N) | (N % BLOCK_N == 0))[None, :]
-            a_tile = tl.load(a, within[None, :], other=0.0)
-            acc = multiply_add(a_tile, tl.load(b, exists, other=0.0), acc)
-            if ACTIVATION is not None:
-                acc_up = multiply_add(a_tile, tl.load(b + to_up, exists, other=0.0), acc_up)
-            a, b = a + BLOCK_K, b + advance
-        if pre_activations is not None:
-            cells, kept = pre_activations + m[:, None] * (2 * N) + n[None, :], (m < end)[:, None] & (n < N)[None, :]
-            store_float(cells, acc, kept)
-            store_float(cells + N, acc_up, kept)
-        acc = epilogue(acc, acc_up, bias, expert, n, N, ACTIVATION)
-    store_float(out + m[:, None] * N + n[None, :], acc, (m < end)[:, None] & (n < N)[None, :])
+    # Within an expert, programs go down bands of tiles, so those that run together share rows and weights in L2.
+    program = tl.program_id(0) - first_tile * BLOCKS
+    band, place = program // (_BAND * BLOCKS), program % (_BAND * BLOCKS)
+    height = tl.minimum((end - start + T.m - 1) // T.m - _BAND * band, _BAND)
+    row = start.to(tl.int64) + (_BAND * band + place % height) * T.m + tl.arange(0, T.m)[None, :]
+    block, exists, expert = place // height, row < end, expert.to(tl.int64)
+    acc = tl.zeros((T.n, T.m), tl.float32)
+    if not CLEARS_TAIL or expert < W.experts:
+        n, weight = tile_rows(block, T.n, W)[:, None], weight + expert * W.expert_stride
+        sources = rows + source_of(row, exists, row_to_slot, TOP_K) * ROW_STRIDE
+        acc = _accumulate(acc, sources, exists, weight, block, T.k, T.stages, W)
+        if IS_SCALED:
+            acc *= scale
+        if lora is not None:
+            acc = _accumulate(
+                acc, low + row * LOW_STRIDE, exists, lora + expert * LORA.expert_stride, block, 16, 1, LORA
+            )
+        if bias is not None:
+            acc += load_float(bias + expert * W.n + n, n < W.n)
+    epilogue(acc, pre_activations, out, block, row, exists, W, A)
 
 
-def grouped_gemm(
-    rows: Rows,
-    matrices: Strided,
-    bias: Fixed | None = None,
-    activation: str | None = None,
-    top_k: int | None = None,
-    keeps: bool = False,
-) -> GemmLaunch:
-    """`matrices` is [E, N, K], or [E, 2N, K] for an `activation`, which gates the second half by the first.
+def _is_vectorised(inputs: GemmInputs, weights: Weights) -> bool:
+    """Whether both operands can be loaded 16 bytes at a time."""
+    rows, weight, half = inputs.rows, inputs.weight, weights.n // 2 if weights.strip else weights.n
+    loads: list[tuple[int, ...]] = [(rows.itemsize, rows.row_stride, weights.k)]
+    if weights.packing is not None:
+        loads.append((1 if weights.packing.name == "fp8" else 4, half if weights.strip else 0, 0))
+    elif weights.k_stride == 1:
+        loads.append((weight.itemsize, weights.expert_stride, weights.n_stride))
+    elif weights.n_stride == 1:
+        loads.append((weight.itemsize, weights.expert_stride, weights.k_stride, half))
+    else:
+        return False
+    return all(itemsize * vector_width(itemsize, *lengths) == VECTOR_BYTES for itemsize, *lengths in loads)
 
-    With `top_k`, `rows` are the tokens, and each row is gathered from its token through `row_to_slot`. A launch that
-    `keeps` them also stores both halves before the activation.
-    """
-    halves = 1 if activation is None else 2
-    experts, n, k = matrices.shape[0], matrices.shape[1] // halves, matrices.shape[2]
-    new_out = allocator(rows.device, rows.dtype, n)
-    if experts == 0:
-        return lambda m, *_: new_out(m).zero_()
-    needs_copy = 1 not in matrices.strides[1:]
-    expert_stride, n_stride, k_stride = contiguous_strides(matrices.shape) if needs_copy else matrices.strides
-    strides: dict[str, Any] = {
-        "row_stride": rows.row_stride,
-        "expert_stride": expert_stride,
-        "matrix_stride": n_stride if k_stride == 1 else k_stride,
+
+def _fit(tiling: Tiling, spec: GemmSpec, inputs: GemmInputs, weights: Weights) -> tuple[Tiling, Weights]:
+    rows, format = inputs.rows, spec.format
+    if format.is_packed:
+        is_wide = rows.itemsize == 4 or (rows.dtype is torch.float16 and weights.scaled == "values")
+        if tiling.m == LEAST_SIDE and BITS[format.name] == 4 and not spec.transposes and not is_wide:
+            weights = dataclasses.replace(weights, shuffles=True)
+            # Either way, as many bytes are in flight as with other weights.
+            tiling = dataclasses.replace(tiling, **{"stages": 7} if weights.scaled == "step" else {"k": 2 * tiling.k})
+    else:
+        is_wide = 4 in (rows.itemsize, inputs.weight.itemsize)
+        if tiling.warps == 8 and architecture(rows.device) == HOPPER:  # Its tensor cores outrun a smaller tile's loads.
+            tiling = dataclasses.replace(tiling, n=2 * tiling.n)
+    tiling = tiling.fit(is_wide, _is_vectorised(inputs, weights))
+    return tiling.within(tiling.m, weights.n, weights.k, CHUNK_K if format.is_packed else LEAST_SIDE), weights
+
+
+def grouped_gemm(spec: GemmSpec, inputs: GemmInputs) -> RowsLaunch:
+    rows, low, device, dtype = inputs.rows, inputs.low, inputs.rows.device, inputs.rows.dtype
+    # fp8 has a panel's rows in one vector, which a narrower strip would cut.
+    strip = 0 if spec.activation.gate != "halves" else PANEL_N if spec.format.name == "fp8" else _STRIP
+    weights = Weights.of(spec.format, inputs.weight, dtype, spec.transposes, strip)
+    tensors: dict[str, Any] = {
+        "rows": rows,
+        "weight": inputs.weight,
+        "low": low,
+        "lora": inputs.lora,
+        "pre_activations": dtype if spec.keeps_pre_activations else None,
+        "out": torch.float32 if spec.widens else dtype,
     }
-    vector = vector_width(rows.itemsize, n, k, *strides.values())
-    multiples = dict.fromkeys(("rows", "matrices", "pre_activations", "out", *strides), vector)
-    scan = min(power_of_two(experts + 1), _SCANNED_EXPERTS)
-    problem = {"EXPERTS": experts, "SCAN": scan, "N": n, "K": k, "TRANSPOSED": k_stride != 1, "ACTIVATION": activation}
+    constants: dict[str, Any] = {
+        "ROW_STRIDE": rows.row_stride,
+        "LOW_STRIDE": 0 if low is None else low.row_stride,
+        "TOP_K": max(spec.k, 1) if spec.gathers else 1,
+        "IS_SCALED": spec.scale != 1,
+        "CLEARS_TAIL": spec.clears_tail and inputs.offsets is not None,
+        "LORA": None if inputs.lora is None else Weights.of(FLOATING, inputs.lora, dtype, spec.transposes, strip),
+        "A": Activation.of(spec.activation, dtype),
+    }
     size_classes = []
-    for most_rows, tiling in TILINGS.items():
-        tiling = tiling.fit(rows.itemsize, vector)
-        tiling = tiling._replace(block_n=tiling.block_n // halves)  # The halves share the accumulators' registers.
-        constants = problem | tiling.constants(rows.itemsize)
-        run = _grouped_gemm.variant(tiling.warps, multiples, REGISTERS, **constants).bind(
-            rows.device,
-            "M rows matrices bias offsets row_to_slot pre_activations out",
-            rows=rows,
-            matrices=matrices,
-            bias=bias,
-            offsets=int32,
-            row_to_slot=None if top_k is None else int32,
-            pre_activations=rows.dtype if keeps else None,
-            out=rows.dtype,
-            top_k=top_k or 1,
-            **strides,
+    for most_rows, tiling in _TILINGS.items():
+        tiling, constants["W"] = _fit(tiling, spec, inputs, weights)
+        run = _grouped_gemm.variant(tiling.warps, whole_vectors(**tensors), REGISTERS, T=tiling, **constants).bind(
+            device,
+            "count rows weight bias low lora offsets row_to_slot pre_activations out",
+            bias=inputs.bias,
+            offsets=inputs.offsets,
+            row_to_slot=int32 if spec.gathers else None,
+            scale=spec.scale,
+            **tensors,
         )
-        size_classes.append((most_rows * experts, run, tiling.block_m, -(-n // tiling.block_n)))
+        size_classes.append((most_rows * max(weights.experts, 1), run, tiling.m, -(-weights.n // tiling.n)))
+    new_out = allocator(device, torch.float32 if spec.widens else dtype, spec.activation.width(weights.n))
+    gathers, boundaries = spec.gathers, 0 if inputs.offsets is None else weights.experts
 
     def launch(
-        m: int,
         rows: Tensor,
-        matrices: Tensor,
-        bias: Tensor | None,
-        offsets: Tensor,
-        row_to_slot: Tensor | None,
-        pre_activations: Tensor | None,
+        weight: Tensor,
+        bias: Maybe,
+        low: Maybe,
+        lora: Maybe,
+        offsets: Maybe,
+        row_to_slot: Maybe,
+        pre_activations: Maybe,
     ) -> Tensor:
-        if needs_copy:
-            check_storage("matrices", matrices)
-            matrices = matrices.clone(memory_format=torch.contiguous_format)
-        out = new_out(m)
-        for most_rows, run, block_m, blocks in size_classes:
-            if m <= most_rows:
-                # Every run, and the rows past the last, may end in a tile that is not full.
-                programs = min(m, m // block_m + experts + 1) * blocks
-                run(programs, m, rows, matrices, bias, offsets, row_to_slot, pre_activations, out)
+        count = (row_to_slot if gathers and row_to_slot is not None else rows).shape[0]
+        out = new_out(count)
+        for most_rows, run, height, blocks in size_classes:
+            if count <= most_rows:
+                # The end of each run may leave a tile that is not full.
+                programs = min(count, -(-count // height) + boundaries) * blocks
+                run(programs, count, rows, weight, bias, low, lora, offsets, row_to_slot, pre_activations, out)
                 break
         return out
 

@@ -1,37 +1,54 @@
 """The tiles of a GEMM, and one step of its loop over K."""
 
-from typing import Any, NamedTuple
+import dataclasses
 
 import triton
 import triton.language as tl
 
-from moeroute.backends.triton.target import INTERPRETED, VECTOR_BYTES
+from moeroute.backends.triton.floats import round_to, widen
+from moeroute.backends.triton.target import INTERPRETED, power_of_two
 
 REGISTERS = 255  # Without a budget the assembler will spill a little to fit a round number.
+HOPPER = 90
+LEAST_SIDE = 16
 
 
-class Tiling(NamedTuple):
-    block_m: int
-    block_n: int
-    block_k_bytes: int
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    m: int
+    n: int
+    k: int
     stages: int
     warps: int
 
-    def fit(self, itemsize: int, vector: int) -> "Tiling":
-        """float32 and unaligned loads take more registers."""
-        if itemsize == 2 and vector == 8:
-            return self
-        block_m, block_k_bytes = (64, 128) if itemsize * vector == VECTOR_BYTES else (32, 64)
-        return Tiling(min(self.block_m, block_m), 64, block_k_bytes, 3, 4)
+    def within(self, m: int, n: int, k: int, least: int = LEAST_SIDE) -> "Tiling":
+        """No larger than a problem of these sizes needs."""
+        m, n, k = (
+            min(side, max(power_of_two(size), floor))
+            for side, size, floor in ((self.m, m, LEAST_SIDE), (self.n, n, least), (self.k, k, least))
+        )
+        return Tiling(m, n, k, self.stages, self.warps if m * n >= 128 * 128 else 4)
 
-    def constants(self, itemsize: int) -> dict[str, Any]:
-        block_k = self.block_k_bytes // itemsize
-        return {"BLOCK_M": self.block_m, "BLOCK_N": self.block_n, "BLOCK_K": block_k, "STAGES": self.stages}
+    def fit(self, is_wide: bool, is_vectorised: bool) -> "Tiling":
+        """32-bit operands take more registers than 16-bit ones, and narrow loads more still."""
+        if INTERPRETED.value or (is_vectorised and not is_wide):
+            return self
+        m, k = (64, 32) if is_vectorised else (32, 16 if is_wide else 32)
+        return Tiling(min(self.m, m), 64, k, 3, 4)
+
+
+@triton.jit
+def below(index: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """`index < SIZE` within one of the blocks that cover SIZE, which costs nothing if they do so exactly."""
+    return (index < SIZE) | (SIZE // BLOCK * BLOCK == SIZE)
 
 
 @triton.jit
 def multiply_add(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """In the type of `a`, with the precision of `b`'s."""
+    # Three passes through the tensor cores keep float32's precision. One keeps as many bits as float16 has.
+    PRECISION: tl.constexpr = "tf32x3" if b.dtype == tl.float32 else "tf32"
+    b = round_to(b, a.dtype)
     if INTERPRETED:  # Its products of 16-bit types are wrong.
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    # Three passes through the tensor cores keep float32's precision, where one would keep ten bits.
-    return tl.dot(a, b, acc, input_precision="tf32x3")
+        a, b = widen(a), widen(b)
+    return tl.dot(a, b, acc, input_precision=PRECISION)

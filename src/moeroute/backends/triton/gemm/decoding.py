@@ -1,0 +1,97 @@
+"""From packed words to bfloat16, which holds every value of every format exactly.
+
+Values are moved into place two at a time, with integer instructions that every GPU has. A small float whose
+fields are put in bfloat16's places is too small by the difference of the biases, whether or not it is subnormal.
+"""
+
+import triton
+import triton.language as tl
+
+from moeroute.backends.triton.floats import in_pairs, widen
+from moeroute.backends.triton.target import INTERPRETED
+
+_BOTH = tl.constexpr(0x10001)  # Repeats a pattern in each half of a word.
+_128 = tl.constexpr(0x4300)  # In bfloat16. From there to 256 its seven low bits count in ones.
+
+
+@triton.jit
+def for_arithmetic(values: tl.tensor) -> tl.tensor:
+    return widen(values) if INTERPRETED else values  # The interpreter cannot compute in bfloat16.
+
+
+@triton.jit
+def _spread(words: tl.tensor, half: tl.tensor) -> tl.tensor:
+    """The two bytes of a word's low or high `half`, each at the bottom of a half of its own."""
+    if INTERPRETED:
+        words >>= 16 * half
+        pairs = (words & 0xFF) | ((words & 0xFF00) << 8)
+    else:
+        selectors = 0x4140 + 0x0202 * half
+        pairs = tl.inline_asm_elementwise("prmt.b32 $0, $1, 0, $2;", "=r,r,r", [words, selectors], tl.uint32, True, 1)
+    return pairs
+
+
+@triton.jit
+def _as_floats(pairs: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        low, high = pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)
+    else:  # Or the compiler would redo the work on each half apart.
+        low, high = tl.inline_asm_elementwise(
+            "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (tl.uint16, tl.uint16), True, 1
+        )
+    return for_arithmetic(tl.join(low, high).to(tl.bfloat16, bitcast=True))
+
+
+@triton.jit
+def _plus_128(pairs: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:
+        pairs = pairs & MASK * _BOTH | _128 * _BOTH
+    else:  # The compiler takes two instructions for that.
+        operands = [pairs, tl.cast(MASK * _BOTH, tl.uint32), tl.cast(_128 * _BOTH, tl.uint32)]
+        pairs = tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.uint32, True, 1)
+    return _as_floats(pairs)
+
+
+@triton.jit
+def decode_words(words: tl.tensor, P: tl.constexpr, SHUFFLES: tl.constexpr) -> tl.tensor:
+    """A matrix of words, with each replaced by its values: side by side, or in the order of `shuffled`."""
+    N: tl.constexpr = words.shape[0]
+    WORDS: tl.constexpr = words.shape[1]
+    pair = tl.arange(0, P.per_word // 2).to(tl.uint32)[None, None, :]
+    pairs = _spread(words[:, :, None], pair % 2)
+    nibble = pair // 2 * 4
+    if P.name == "int8":  # The sign bit turns the second 128 into 256.
+        values = _plus_128(pairs, 0x7F) - _plus_128(pairs, 0x80)
+    elif P.name == "int4":
+        values = _plus_128(pairs >> nibble, 0xF) - (128.0 + 8)
+    else:  # One product makes two copies, with the sign at bit 15 and the rest at bit 6.
+        copies = (pairs & ((0xF * _BOTH) << nibble)) * (0x1040 >> nibble)
+        values = _as_floats(copies & (0x81C0 * _BOTH)) * 2.0**126
+    if SHUFFLES:
+        values = tl.permute(tl.reshape(values, (N, WORDS // 4, 4, 4, 2)), (0, 1, 3, 2, 4))
+    return tl.reshape(values, (N, WORDS * P.per_word))
+
+
+@triton.jit
+def shuffled(k: tl.tensor) -> tl.tensor:
+    """Which 4-bit value is at each place, if four words take turns to give a pair.
+
+    Tensor cores deal pairs to four threads in turn, so in this order each thread decodes whole words.
+    """
+    return k // 32 * 32 + k // 2 % 4 * 8 + k // 8 % 4 * 2 + k % 2
+
+
+@triton.jit
+def decode_fp8(codes: tl.tensor) -> tl.tensor:
+    even, odd = tl.split(in_pairs(codes.to(tl.int8, bitcast=True).to(tl.int16)))  # The sign fills the high byte.
+    if INTERPRETED:
+        pairs = even.to(tl.uint16).to(tl.uint32) | (odd.to(tl.uint32) << 16)
+    else:
+        pairs = tl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [even, odd], tl.uint32, True, 1)
+    return tl.reshape(_as_floats((pairs << 4) & (0x87F0 * _BOTH)) * 2.0**120, codes.shape)
+
+
+@triton.jit
+def decode_exponents(exponents: tl.tensor) -> tl.tensor:
+    """2 ** (exponents - 127), of which the least is subnormal."""
+    return tl.maximum(exponents.to(tl.uint16) << 7, 1 << 6).to(tl.uint16).to(tl.bfloat16, bitcast=True)
