@@ -18,6 +18,10 @@ class Dense(mixins.Mixin):
 
 
 def servable(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return ((name, layer) for name, layer in plain_layers(model) if serves(layer.weight))
+
+
+def plain_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """An adapter's own layers are left out: some only hold a weight, and are never called."""
     adapters = {
         layer
@@ -26,8 +30,7 @@ def servable(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         if isinstance(holder := getattr(module, name, None), nn.Module)
         for layer in holder.modules()
     }
-    module: Any
     for name, module in model.named_modules():
         is_plain = mixins.original_class(module) is nn.Linear and mixins.runs_its_class(module)
-        if is_plain and module not in adapters and serves(module.weight):
+        if is_plain and module not in adapters:
             yield name, module

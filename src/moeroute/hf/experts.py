@@ -10,6 +10,7 @@ from transformers.integrations.moe import ExpertsInterface, use_experts_implemen
 
 from moeroute.hf import private
 from moeroute.hf.gates import fused_gate, own_gate
+from moeroute.hf.transposed import TransposedWeight
 from moeroute.ops.experts import apply_experts, run_experts
 from moeroute.ops.plan import make_plan
 from moeroute.ops.projection import LoRA, Projection
@@ -34,6 +35,10 @@ def register() -> None:
 def is_experts(module: nn.Module) -> bool:
     """Whether a module uses transformers' experts interface."""
     return all(flag in vars(module) for flag in _LAYOUT_FLAGS)
+
+
+def projection_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
 
 
 def reaches_us(module: Any) -> bool:
@@ -76,7 +81,8 @@ def projection(module: Any, name: str, is_transposed: bool, has_bias: bool, adap
     bias = parameter_of(module, name + "_bias") if has_bias else None
     lora = adapters.get(name) if adapters else None
     if is_transposed:
-        return Projection(weight.mT, bias, None if lora is None else LoRA(lora.b.mT, lora.a.mT, lora.scale))
+        weight = weight.matrices if isinstance(weight, TransposedWeight) else weight.mT
+        return Projection(weight, bias, None if lora is None else LoRA(lora.b.mT, lora.a.mT, lora.scale))
     return Projection(weight, bias, lora)
 
 
@@ -88,4 +94,4 @@ def _post_expert_norm(module: Any, expert_ids: Tensor, experts: int) -> Callable
 
 
 def _refuse_fp8(module: nn.Module, *args: Any, **kwargs: Any) -> NoReturn:
-    raise ArgumentError("moeroute cannot serve FP8 experts: load the model dequantised, or with another implementation")
+    raise ArgumentError("moeroute cannot serve transformers' FP8 experts: read the checkpoint with moeroute.hf.load")

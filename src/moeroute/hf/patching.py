@@ -3,16 +3,18 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from moeroute.hf import dense, llama4, mixins, private, routers
-from moeroute.hf.experts import NAME, is_experts
+from moeroute.hf import dense, llama4, mixins, private, quantizing, routers
+from moeroute.hf.checkpoints import torchao
+from moeroute.hf.experts import NAME, is_experts, projection_names
 from moeroute.hf.tracing import Unrecognised
+from moeroute.hf.transposed import packed_matrices
 from moeroute.runtime.checks import FLOATING
 from moeroute.runtime.errors import ArgumentError, invalid
 from moeroute.runtime.private import WRAPPED_MODULES
@@ -48,23 +50,28 @@ class Report:
         return "\n".join(lines)
 
 
-def patch(model: nn.Module) -> Report:
+def patch(model: nn.Module, *, quantize: str | None = None, quantize_dense: str | None = None) -> Report:
     """Run a transformers model's experts on moeroute, each router that computes one of `gate`'s formulas, and on the
     CPU its plain linear layers.
 
-    This works in place and copies no weight. If the experts cannot be served it raises, and changes nothing.
+    This works in place and copies no weight. If it raises, it has changed nothing.
+
+    Args:
+        quantize: "int8", "int4", "fp8" or "mxfp4", to replace the routed experts' weights with rounded, frozen ones.
+        quantize_dense: the same for the other linear layers, routers excepted.
     """
-    _check_model(model)
-    selectable = {name: module for name, module in model.named_modules() if is_experts(module)}
-    batched = dict(llama4.servable(model))
-    _check_experts(model, selectable | batched)
+    quantizing.check_formats(quantize, quantize_dense)
+    selectable, batched = _experts_of(model)
+    steps = quantizing.plan(_slots(model, selectable | batched), quantize, quantize_dense)
+    if steps:
+        _copy_configs(model)
     if selectable:
         _select_moeroute(model)
     for module in model.modules():
         mixins.restore(module)  # It may have changed since an earlier call.
 
     report = Report([name for name, module in selectable.items() if private.exposes_its_steps(module)] + [*batched])
-    for block_name in dict.fromkeys(_block_name(name) for name in selectable | batched if name):
+    for block_name in _block_names(selectable | batched):
         found = list(_routers_in(model.get_submodule(block_name), block_name))
         if not found:
             report.skipped[block_name] = "it has no router module"
@@ -76,6 +83,7 @@ def patch(model: nn.Module) -> Report:
                 report.skipped[name] = str(reason)
     for name, module in batched.items():
         llama4.fuse(module, model.get_submodule(_block_name(name)))
+    quantizing.carry_out(model, steps)
     for name, module in dense.servable(model):
         mixins.mix_in(module, dense.Dense)
         report.dense.append(name)
@@ -83,13 +91,37 @@ def patch(model: nn.Module) -> Report:
 
 
 def unpatch(model: nn.Module) -> None:
-    """Give every module its own code back, and the experts the implementation that they had before `patch`."""
+    """Give every module its own code back, and the experts the implementation that they had before `patch`.
+
+    Quantised weights become floating ones of the same values.
+    """
     _check_model(model)
+    quantizing.undo(model)
     previous = {module: vars(module).pop(_PREVIOUS) for module in model.modules() if _PREVIOUS in vars(module)}
     # A choice made since `patch` stands.
     _select(model, {m: choice for m, choice in previous.items() if private.experts_implementation(m) == NAME})
     for module in model.modules():
         mixins.restore(module)
+
+
+def slots(model: nn.Module) -> list[quantizing.Slot]:
+    """The weights that `quantize` and `quantize_dense` apply to. It raises where `patch` would."""
+    selectable, batched = _experts_of(model)
+    return _slots(model, selectable | batched)
+
+
+def _slots(model: nn.Module, experts: dict[str, nn.Module]) -> list[quantizing.Slot]:
+    found = [router for name in _block_names(experts) for _, router in _routers_in(model.get_submodule(name), name)]
+    return quantizing.slots(model, experts, found)
+
+
+def _experts_of(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
+    """Those that use transformers' interface, and those like Llama 4's."""
+    _check_model(model)
+    selectable = {name: module for name, module in model.named_modules() if is_experts(module)}
+    batched = dict(llama4.servable(model))
+    _check_experts(model, selectable | batched)
+    return selectable, batched
 
 
 def _check_model(model: Any) -> None:
@@ -108,13 +140,18 @@ def _check_experts(model: nn.Module, experts: dict[str, nn.Module]) -> None:
             )
         raise ArgumentError(f"{refusal}: it has no experts that use transformers' experts interface")
     for name, module in experts.items():
-        for projection in ("gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"):
-            if (stored_as := _quantised_type(getattr(module, projection, None))) is not None:
-                raise ArgumentError(f"{refusal}: {name}.{projection} is quantised ({stored_as}); load it dequantised")
+        for projection in projection_names(module):
+            if (stored_as := _unserved_type(getattr(module, projection, None))) is not None:
+                raise ArgumentError(
+                    f"{refusal}: {name}.{projection} is quantised ({stored_as}); "
+                    "read its checkpoint with moeroute.hf.load, or load it dequantised"
+                )
 
 
-def _quantised_type(weight: Any) -> str | None:
-    """torchao's tensors and their like report a floating dtype, and keep their values in other tensors."""
+def _unserved_type(weight: Any) -> str | None:
+    """Many quantised tensors report a floating dtype, and keep their values in other tensors."""
+    if packed_matrices(weight) is not None or torchao.is_convertible(weight):
+        return None
     if (dtype := getattr(weight, "dtype", None)) not in FLOATING.members:
         return str(dtype)
     is_wrapper = type(weight).__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -130,15 +167,22 @@ def _select_moeroute(model: nn.Module) -> None:
 
 
 def _select(model: nn.Module, choices: Mapping[nn.Module, str | None]) -> None:
-    """The choice is kept on the config, and another model may have been built from that object, so it is copied."""
-    if not choices:
-        return
+    if choices:
+        _copy_configs(model)
+    for module, choice in choices.items():
+        private.select_experts_implementation(module, choice)
+
+
+def _copy_configs(model: nn.Module) -> None:
+    """Before one is changed, because another model may have been built from the same object."""
     copies: dict[int, Any] = {}  # Modules that shared a config, or a part of one, share its copy.
     for module in model.modules():
         configs = {name: value for name, value in vars(module).items() if isinstance(value, PreTrainedConfig)}
         vars(module).update({name: copy.deepcopy(config, copies) for name, config in configs.items()})
-    for module, choice in choices.items():
-        private.select_experts_implementation(module, choice)
+
+
+def _block_names(experts: Iterable[str]) -> Iterable[str]:
+    return dict.fromkeys(_block_name(name) for name in experts if name)
 
 
 def _block_name(experts_name: str) -> str:

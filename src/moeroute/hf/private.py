@@ -1,10 +1,12 @@
 """Every private name of transformers, PEFT and accelerate that we use. Where one is missing, their own code runs."""
 
+import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.integrations import moe
 
 from moeroute.runtime.private import submodule_of
@@ -96,3 +98,35 @@ def unadapted(module: Any) -> Any:
 
 def takes_last_axis_for_input(wrapper: Any) -> bool:
     return wrapper._did_swap_in_out_features
+
+
+def base_layer(module: Any) -> Any:
+    """The module inside any of PEFT's wrappers."""
+    while isinstance(inner := getattr(module, "base_layer", None), nn.Module):
+        module = inner
+    return module
+
+
+def adapted_weight(layer: Any) -> Any:
+    """What one of PEFT's layers would merge its adapters into."""
+    return layer.get_param() if adapts_a_parameter(layer) else getattr(base_layer(layer), "weight", None)
+
+
+def before_merging(peft: Any, check: Callable[[Any], Any]) -> None:
+    """Have `check` see each tuner before it merges anything. Without this hook the first packed weight raises."""
+    tuner = peft.tuners.tuners_utils.BaseTuner
+    if (own := getattr(tuner, "_check_merge_allowed", None)) is not None:
+        tuner._check_merge_allowed = functools.wraps(own)(lambda self: check(self) or own(self))
+
+
+def saves_only_adapters(model: Any) -> bool:
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def use_the_familys_names(model: Any) -> None:
+    """Make `save_pretrained` forget how the checkpoint that the model came from was laid out."""
+    model._weight_conversions = None
+
+
+def may_be_missing(model: Any, name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in getattr(model, "_keys_to_ignore_on_load_missing", None) or ())
