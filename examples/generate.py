@@ -15,11 +15,10 @@ from rich.panel import Panel
 from rich.text import Text
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import moeroute
 import moeroute.hf
+from moeroute.cli.generate import draw_loads, expert_loads, printable
 
 console = Console(markup=False, emoji=False, highlight=False)
-BARS = " ▁▂▃▄▅▆▇█"
 
 
 def generate(model, inputs, tokens):
@@ -28,33 +27,6 @@ def generate(model, inputs, tokens):
     start = time.perf_counter()
     ids = model.generate(**inputs, max_new_tokens=tokens, do_sample=False).cpu()
     return ids, (ids.shape[1] - inputs["input_ids"].shape[1]) / (time.perf_counter() - start)
-
-
-@torch.inference_mode()
-def expert_loads(model, experts_names, ids):
-    """Slots per expert in each layer, for one pass over `ids`."""
-    loads = []
-
-    def count(experts, arguments):
-        rows, *choice = arguments
-        if choice:
-            loads.append(moeroute.expert_load(choice[0], len(experts.down_proj)).cpu())
-        else:  # Llama 4 gives each expert a run of rows, which are zero unless it was chosen.
-            loads.append(rows.unflatten(0, (len(experts.down_proj), -1)).any(2).sum(1).cpu())
-
-    hooks = [model.get_submodule(name).register_forward_pre_hook(count) for name in experts_names]
-    model(ids.to(model.device))
-    for hook in hooks:
-        hook.remove()
-    return loads
-
-
-def draw(loads):
-    console.print("Expert load: a row per layer, a column per expert, then busiest / mean")
-    for layer, load in enumerate(loads):
-        heights = (load / load.max() * (len(BARS) - 1)).ceil().int().tolist()
-        bars = Text("".join(BARS[height] for height in heights), "cyan")
-        console.print(f"{layer:3}", bars, f"{load.max() / load.float().mean():.1f}x")
 
 
 def main(
@@ -71,7 +43,7 @@ def main(
     def show(name):
         ids, rate = generate(model, inputs, tokens)
         answer = tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        console.print(Panel(Text(answer), title=f"{name}: {rate:.1f} tokens/s"))
+        console.print(Panel(Text(printable(answer)), title=f"{name}: {rate:.1f} tokens/s"))
         return ids, rate
 
     _, before = show("transformers")
@@ -79,7 +51,7 @@ def main(
     console.print(str(report))
     ids, after = show("moeroute")
     console.print(f"{after / before:.2f}x as fast, with the prompt's time included.\n")
-    draw(expert_loads(model, report.experts, ids))
+    draw_loads(expert_loads(model, report.experts, ids))
 
 
 if __name__ == "__main__":

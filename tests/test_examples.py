@@ -57,23 +57,9 @@ def test_clipping_sharded_gradients():
         ranks.run(2, clips_like_one_process)
 
 
-def save_checkpoint(folder, family, vocabulary):
-    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
-    from support.hf import tiny_model
-
-    words = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({word: i for i, word in enumerate(vocabulary)}, vocabulary[0])
-    )
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.TokenizersBackend(tokenizer_object=words, chat_template="{{ messages[0].content }}")
-    tokenizer.pad_token = vocabulary[0]
-    tokenizer.save_pretrained(folder)
-    tiny_model(family).save_pretrained(folder)
-
-
 @pytest.mark.parametrize(("family", "routers"), [("granitemoe", 2), ("llama4_text", 0)])
 def test_generation_shows_both_answers_and_the_load(tmp_path, capsys, family, routers):
-    save_checkpoint(tmp_path, family, [f"[/w{i}]" for i in range(64)])
+    pytest.importorskip("support.hf").save_checkpoint(tmp_path, family, [f"[/w{i}]" for i in range(64)])
     example("generate")["main"]("[/w5] [/w9]", str(tmp_path), 4, "cuda" if torch.cuda.is_available() else "cpu")
     output = capsys.readouterr().out
     assert (output.count("tokens/s"), output.count("[/w")) == (2, 8)  # Words that look like markup stay words.
@@ -86,7 +72,7 @@ def test_fine_tuning_teaches_the_facts_and_saves_the_adapter(tmp_path, capsys, o
     script = example("fine_tune")
     facts = ["".join(fact) for fact in script["FACTS"].items()]
     words = dict.fromkeys(["<pad>", *" ".join(facts).split(), *map(str, range(64))])
-    save_checkpoint(tmp_path, "granitemoe", list(words)[:64])
+    pytest.importorskip("support.hf").save_checkpoint(tmp_path, "granitemoe", list(words)[:64])
     script["main"](str(tmp_path), steps=30, learning_rate=0.02, output=tmp_path / "adapter")
     before, after = capsys.readouterr().out.split("After")
     assert [(fact in before, fact in after) for fact in facts] == [(False, True)] * 3

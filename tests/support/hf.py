@@ -76,6 +76,18 @@ def tiny_model(family, device="cpu", implementation="eager", **options):
     return model.to(device).eval()
 
 
+def save_checkpoint(folder, family, vocabulary):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: i for i, word in enumerate(vocabulary)}, vocabulary[0])
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.TokenizersBackend(tokenizer_object=words, chat_template="{{ messages[0].content }}")
+    tokenizer.pad_token = vocabulary[0]
+    tokenizer.save_pretrained(folder)
+    tiny_model(family).save_pretrained(folder)
+
+
 def prompt(device="cpu"):
     return torch.randint(2, 64, (2, 9), generator=torch.Generator().manual_seed(1)).to(device)
 

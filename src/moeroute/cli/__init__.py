@@ -2,7 +2,7 @@
 
 import typer
 
-from moeroute.cli import bench, check, demo
+from moeroute.cli import bench, check, demo, generate
 
 app = typer.Typer(
     help="Mixture-of-Experts routing for PyTorch: see it run, check it and time it on this machine.",
@@ -10,5 +10,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_show_locals=False,
 )
-for command in (demo.demo, check.check, bench.bench):
+for command in (demo.demo, generate.generate, check.check, bench.bench):
     app.command()(command)
