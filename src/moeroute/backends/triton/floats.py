@@ -26,6 +26,12 @@ def round_to(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def round_to_tf32(finite: tl.tensor) -> tl.tensor:
+    """To float16's precision in float32's range. Tensor cores would truncate, which shrinks every sum."""
+    return ((finite.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def load_float(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """As float32; 0 where `mask` is false."""
     return widen(tl.load(pointers, mask, other=0.0))
@@ -43,6 +49,16 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
         result = 1 / x
     else:
         result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    return result
+
+
+@triton.jit
+def exp2(x: tl.tensor) -> tl.tensor:
+    """`tl.exp2` flushes subnormal results to 0."""
+    if INTERPRETED:
+        result = tl.exp2(x)
+    else:
+        result = tl.inline_asm_elementwise("ex2.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
     return result
 
 

@@ -27,6 +27,7 @@ from moeroute.backends.triton.gemm.weights import (
 )
 from moeroute.backends.triton.kernel import Kernel
 from moeroute.backends.triton.overlap import await_inputs
+from moeroute.backends.triton.private import loop_bound
 from moeroute.backends.triton.target import VECTOR_BYTES, vector_width, whole_vectors
 from moeroute.runtime.memory import allocator
 
@@ -38,10 +39,11 @@ RowsLaunch = Callable[[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]
 # small programs with deep pipelines; with many, to arithmetic, which takes large tiles.
 _TILINGS = {
     8: Tiling(16, 64, LONGEST_SCALED_STEP, 4, 4),
-    96: Tiling(64, 128, 64, 4, 4),
+    96: Tiling(64, 128, 64, 4, 8),
     2**31: Tiling(128, 128, 64, 4, 8),
 }
 _BAND = tl.constexpr(8)
+_LORA_K = tl.constexpr(LEAST_SIDE)
 _STRIP = 8  # A thread holds sums that are this many weights' rows apart, so it gets both a gate and its up.
 
 
@@ -52,13 +54,14 @@ def _accumulate(
     exists: tl.tensor,
     matrix: tl.tensor,
     block: tl.tensor,
+    steps: tl.tensor,
     K: tl.constexpr,
     STAGES: tl.constexpr,
     W: tl.constexpr,
 ) -> tl.tensor:
     """Add a tile of matrix @ rows.T to `acc`, which for packed weights is 0. `rows` points to the start of each."""
     N: tl.constexpr = acc.shape[0]
-    for step in tl.range((W.k + K - 1) // K, num_stages=STAGES):
+    for step in tl.range(loop_bound(steps), num_stages=STAGES):
         k = tile_columns(step, K, W)[:, None]
         weights = load_weights(matrix, block, step, rows.dtype.element_ty, N, K, W)
         values = tl.load(rows + k, exists & below(k, W.k, K), other=0.0)
@@ -82,6 +85,8 @@ def _grouped_gemm(
     pre_activations: tl.tensor,
     out: tl.tensor,
     count: tl.int32,
+    steps: tl.int32,  # Not constants, or the assembler would unroll a short loop whole, and spill.
+    lora_steps: tl.int32,
     scale: tl.float32,
     ROW_STRIDE: tl.constexpr,
     LOW_STRIDE: tl.constexpr,
@@ -105,17 +110,16 @@ def _grouped_gemm(
     height = tl.minimum((end - start + T.m - 1) // T.m - _BAND * band, _BAND)
     row = start.to(tl.int64) + (_BAND * band + place % height) * T.m + tl.arange(0, T.m)[None, :]
     block, exists, expert = place // height, row < end, expert.to(tl.int64)
-    acc = tl.zeros((T.n, T.m), tl.float32)
+    acc = tl.full((T.n, T.m), 0, tl.float32)
     if not CLEARS_TAIL or expert < W.experts:
         n, weight = tile_rows(block, T.n, W)[:, None], weight + expert * W.expert_stride
         sources = rows + source_of(row, exists, row_to_slot, TOP_K) * ROW_STRIDE
-        acc = _accumulate(acc, sources, exists, weight, block, T.k, T.stages, W)
+        acc = _accumulate(acc, sources, exists, weight, block, steps, T.k, T.stages, W)
         if IS_SCALED:
             acc *= scale
         if lora is not None:
-            acc = _accumulate(
-                acc, low + row * LOW_STRIDE, exists, lora + expert * LORA.expert_stride, block, 16, 1, LORA
-            )
+            lows, factor = low + row * LOW_STRIDE, lora + expert * LORA.expert_stride
+            acc = _accumulate(acc, lows, exists, factor, block, lora_steps, _LORA_K, 1, LORA)
         if bias is not None:
             acc += load_float(bias + expert * W.n + n, n < W.n)
     epilogue(acc, pre_activations, out, block, row, exists, W, A)
@@ -146,10 +150,10 @@ def _fit(tiling: Tiling, spec: GemmSpec, inputs: GemmInputs, weights: Weights) -
             tiling = dataclasses.replace(tiling, **{"stages": 7} if weights.scaled == "step" else {"k": 2 * tiling.k})
     else:
         is_wide = 4 in (rows.itemsize, inputs.weight.itemsize)
-        if tiling.warps == 8 and architecture(rows.device) == HOPPER:  # Its tensor cores outrun a smaller tile's loads.
+        if tiling.m == 128 and architecture(rows.device) == HOPPER:  # Its tensor cores outrun a smaller tile's loads.
             tiling = dataclasses.replace(tiling, n=2 * tiling.n)
-    tiling = tiling.fit(is_wide, _is_vectorised(inputs, weights))
-    return tiling.within(tiling.m, weights.n, weights.k, CHUNK_K if format.is_packed else LEAST_SIDE), weights
+    tiling = tiling.within(tiling.m, weights.n, weights.k, CHUNK_K if format.is_packed else LEAST_SIDE)
+    return tiling.fit(is_wide, _is_vectorised(inputs, weights)), weights
 
 
 def grouped_gemm(spec: GemmSpec, inputs: GemmInputs) -> RowsLaunch:
@@ -183,6 +187,8 @@ def grouped_gemm(spec: GemmSpec, inputs: GemmInputs) -> RowsLaunch:
             bias=inputs.bias,
             offsets=inputs.offsets,
             row_to_slot=int32 if spec.gathers else None,
+            steps=-(-weights.k // tiling.k),
+            lora_steps=0 if low is None else -(-low.shape[1] // _LORA_K.value),
             scale=spec.scale,
             **tensors,
         )

@@ -44,7 +44,7 @@ def _grouped_outer(
     n = tl.program_id(0) % ACROSS * T.n + tl.arange(0, T.n)[None, :]
     has_m, has_n = below(m, M, T.m), below(n, N, T.n)
     start, end = run_of_expert(offsets, expert, count, EXPERTS)
-    acc = tl.zeros((T.m, T.n), tl.float32)
+    acc = tl.full((T.m, T.n), 0, tl.float32)
     for first in tl.range(0, loop_bound(end - start), T.k, num_stages=T.stages):
         row = start.to(tl.int64) + first + tl.arange(0, T.k)
         exists = row < end
@@ -61,8 +61,8 @@ def grouped_outer(spec: OuterSpec, left: Rows, right: Rows, offsets: Fixed | Non
         spec.gathers_left or spec.gathers_right,
         vector_width(itemsize, left.row_stride, right.row_stride, m, n),
     )
-    tiling = (_GATHERING if gathers else _TILING).fit(itemsize == 4, itemsize * vector == VECTOR_BYTES)
-    tiling = tiling.within(m, n, tiling.k)
+    tiling = _GATHERING if gathers else _TILING
+    tiling = tiling.within(m, n, tiling.k).fit(itemsize == 4, itemsize * vector == VECTOR_BYTES)
     run = _grouped_outer.variant(
         tiling.warps,
         whole_vectors(left=left, right=right, out=spec.dtype),

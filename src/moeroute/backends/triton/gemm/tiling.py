@@ -27,14 +27,15 @@ class Tiling:
             min(side, max(power_of_two(size), floor))
             for side, size, floor in ((self.m, m, LEAST_SIDE), (self.n, n, least), (self.k, k, least))
         )
-        return Tiling(m, n, k, self.stages, self.warps if m * n >= 128 * 128 else 4)
+        return Tiling(m, n, k, self.stages, self.warps if m * n >= 64 * 128 else 4)
 
     def fit(self, is_wide: bool, is_vectorised: bool) -> "Tiling":
         """32-bit operands take more registers than 16-bit ones, and narrow loads more still."""
         if INTERPRETED.value or (is_vectorised and not is_wide):
             return self
-        m, k = (64, 32) if is_vectorised else (32, 16 if is_wide else 32)
-        return Tiling(min(self.m, m), 64, k, 3, 4)
+        m, n = min(self.m, 64 if is_vectorised else 32), min(self.n, 64)
+        values = 1024 if is_wide and not is_vectorised else 2048
+        return Tiling(m, n, min(self.k, values // max(m, n)), 3, 4)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from moeroute.backends import formats
 from moeroute.backends.formats import Format, matrices_of
-from moeroute.backends.triton.floats import round_to, widen
+from moeroute.backends.triton.floats import round_to, round_to_tf32, widen
 from moeroute.backends.triton.gemm.decoding import decode_exponents, decode_fp8, decode_words, for_arithmetic, shuffled
 from moeroute.backends.triton.gemm.tiling import below
 from moeroute.runtime.metadata import Meta
@@ -135,8 +135,8 @@ def load_weights(
             tile = tl.trans(_dequantize(matrix, step, block, K, N, W))
         else:
             tile = _dequantize(matrix, block, step, N, K, W)
-        # Scaled values may be beyond float16's range.
-        tile = round_to(tile, tl.float32 if tl.float16 == DTYPE and W.scaled == "values" else DTYPE)
+        NEEDS_RANGE: tl.constexpr = tl.float16 == DTYPE and W.scaled == "values"
+        tile = round_to_tf32(widen(tile)) if NEEDS_RANGE else round_to(tile, DTYPE)
     return tile
 
 
