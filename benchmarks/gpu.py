@@ -19,6 +19,7 @@ from torch import bfloat16, float16, float32
 
 import moeroute
 from expert_peers import INSTALLED
+from gpu_experts import EXPERT_PEERS, EXPERT_WORKLOADS, HAS_TRANSFORMERS, QUANTIZED
 from gpu_peers import installed_peers
 from moeroute.bench import (
     COPY,
@@ -48,6 +49,7 @@ ODD = Model.unnamed(77, 5, 1001, renormalize=False)
 WIDE = [Model.unnamed(*sizes, renormalize=False) for sizes in [(256, 32), (999, 100), (2048, 1024), (20_000, 8)]]
 SMALL, LARGE = [1, 8, 64, 512], [4096, 32768]
 
+WORKLOADS.update(EXPERT_WORKLOADS)
 WORKLOADS["route"] = Workload(lambda b: partial(moeroute.route, b.logits, b.model.k, **b.options), judge_gate)
 WORKLOADS["plan"] = Workload(
     lambda b: partial(moeroute.make_plan, b.ids, b.model.experts),
@@ -88,9 +90,27 @@ ROWS = {
         "Experts",
         grid("experts", [MIXTRAL, GRANITE, QWEN3], [1, 16, 256, 1024, 4096])
         + grid("experts", [QWEN3], [16384])
-        + grid("experts", [GRANITE], [16, 4096], [float16, float32])
-        + grid("experts", [QWEN3], [256, 4096], backward=True),
+        + grid("experts", [GRANITE], [16, 4096], [float16, float32]),
         [Goal(worst=1, against="transformers"), Goal()],
+    ),
+    "experts-training": GoalRow(
+        "Experts, forward + backward",
+        grid("experts", [QWEN3], [256, 4096], backward=True) + grid("experts", [GRANITE], [4096], backward=True),
+        [Goal(1.3, 1, "transformers")],
+    ),
+    "formats": GoalRow(
+        "Experts in each format, T <= 64",
+        [case for work in ("experts_floating", *QUANTIZED) for case in grid(work, [QWEN3], [1, 16, 64])],
+        [Goal(worst=0.85, against=COPY), Goal(against="dequantised")],
+    ),
+    "formats-large": GoalRow(
+        "Quantised experts, T = 4096",
+        [Case(work, QWEN3, 4096, backward=backward) for work in QUANTIZED for backward in (False, True)],
+    ),
+    "block": GoalRow(
+        "A patched block",
+        grid("block", [QWEN3], [1, 64, 4096]) + grid("block", [QWEN3], [4096], backward=True),
+        [BEHIND_NONE],
     ),
     "unusual": GoalRow(
         "Unusual shapes",
@@ -118,7 +138,7 @@ def when_worth_compiling(peer):
 @cache
 def all_peers():
     installed, versions = installed_peers()
-    installed += [peer for peer in INSTALLED if peer.name == "transformers"]
+    installed += [peer for peer in INSTALLED if peer.name == "transformers"] + EXPERT_PEERS
     return [*map(when_worth_compiling, pytorch_peers(compiled=True)), *installed], versions
 
 
@@ -153,6 +173,8 @@ def main(
         sys.exit("This benchmark needs an NVIDIA GPU, and PyTorch finds none.")
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     chosen, (peers, versions) = [ROWS[name] for name in rows or ROWS], all_peers()
+    if not HAS_TRANSFORMERS:
+        versions["transformers"], chosen = "missing", [row for row in chosen if row is not ROWS["block"]]
     print("Peers:", ", ".join(f"{name} {version}" for name, version in versions.items()))
     fill_caches([case for row in chosen for case in row.cases])
     report = run(chosen, peers, "cuda", seconds)
