@@ -150,7 +150,7 @@ CALLS = {
     "gate with padded groups": partial(gating, 33, 60, 4, float32, groups=Groups(3, 2, 1)),
     "replayed gate": partial(gating, 33, 60, 4, float32, extras=["expert_ids"], backward=True),
     "widest tile": partial(gating, 3, 8192, 20, float32),
-    "sorting gate": partial(gating, 5, 999, 100, bfloat16, renormalize=True, backward=True),
+    "sorting gate": partial(gating, 5, 999, 130, bfloat16, renormalize=True, backward=True),
     "merging gate": partial(gating, 3, 9000, 4, float32, extras=["bias"], groups=Groups(36, 4, 2)),
     "CANN gate": partial(cann_gating, 33, 64, 8),
     "route": partial(gating, 7, 128, 8, bfloat16, function=moeroute.route, capacity=2, align=4),

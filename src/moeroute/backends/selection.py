@@ -40,6 +40,8 @@ def name_for(device: torch.device, chosen: str | None = None) -> str:
         raise invalid("the tensors' device", "the CPU under use_backend('cpu')", device)
     if chosen == "triton" and device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise invalid("the tensors' device", "CUDA under use_backend('triton'), unless TRITON_INTERPRET=1", device)
+    if chosen == "triton" and device.type == "cuda" and not torch.version.cuda:
+        raise invalid("the tensors' device", "an NVIDIA GPU under use_backend('triton')", "another vendor's")
     return chosen
 
 

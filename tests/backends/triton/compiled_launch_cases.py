@@ -5,6 +5,7 @@ import gc
 import importlib
 import re
 import threading
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -15,10 +16,14 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from fake_gpu import fake_gpu
+from fake_gpu import FakeGpu, fake_gpu
+from torch.nn.functional import silu
+from triton.backends.nvidia.compiler import CUDABackend
 
 import moeroute
 from moeroute import ArgumentError
+from moeroute.backends.protocol import SCORINGS
+from moeroute.backends.selection import name_for
 from moeroute.backends.triton import launch, private
 from moeroute.backends.triton.kernel import Kernel
 from moeroute.backends.triton.overlap import await_inputs
@@ -180,6 +185,45 @@ def test_a_hook_of_none_is_no_hook(gpu, x):
     with mock.patch.object(triton.knobs.runtime, "launch_enter_hook", None):
         scaling()(1, x, 7, None, x)
     assert [each.is_public for each in gpu.launched] == [False]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [
+        (FakeGpu, "get_current_target", RuntimeError("Failed to find C compiler")),
+        (CUDABackend, "make_cubin", triton.runtime.errors.PTXASError("sm_90a is not defined for option 'gpu-name'")),
+    ],
+)
+def test_where_triton_cannot_build_the_reference_serves_with_one_warning(
+    gpu, monkeypatch, tmp_path, owner, name, error
+):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    with mock.patch.object(owner, name, side_effect=error) as failing, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        logits = torch.tensor([[0.0, 2.0, 1.0]], requires_grad=True)
+        weights, ids = moeroute.gate(logits, 1)
+        out = moeroute.apply_experts(torch.ones(1, 2), ids, weights, torch.ones(3, 2, 2), torch.ones(3, 2, 1))
+        out.sum().backward()
+    (warning,) = caught
+    assert str(error) in str(warning.message) and failing.call_count == 1 and not gpu.launched
+    assert ids.tolist() == [[1]] and logits.grad.all()
+    torch.testing.assert_close(out, (2 * silu(torch.tensor(2.0)) * logits.softmax(1)[0, 1]).expand(1, 2))
+
+
+def test_another_vendors_gpu_gets_the_reference_or_an_error():
+    with mock.patch.object(torch.version, "cuda", None):
+        assert name_for(torch.device("cuda")) == "reference"
+        with pytest.raises(ArgumentError, match="NVIDIA"):
+            name_for(torch.device("cuda"), "triton")
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_no_score_is_flushed_to_zero(gpu, scoring):
+    """The interpreter never flushes, so only the instructions can tell."""
+    moeroute.gate(torch.zeros(1, 32), 3, scoring=scoring, groups=moeroute.Groups(4, 2, 1))
+    (binary,) = gpu.loaded.values()
+    flushing = [line for line in binary.instructions() if line.startswith("ex2.approx.ftz")]
+    assert len(flushing) == (scoring == "softmax")  # A thread's one term of the sum.
 
 
 def public_and_direct(call, losing_a_name):

@@ -5,8 +5,10 @@ import torch
 
 import moeroute
 from moeroute import Groups, gate, make_plan, route
+from moeroute.verify import formulas
 from moeroute.verify.accuracy import judge_gate
 from support import assert_same_bits
+from support.experts import assert_by_row, with_gradients
 from support.triton_calls import by_reference
 
 pytest.importorskip("triton")
@@ -47,6 +49,23 @@ def test_either_side_of_the_limits_of_a_tile(inputs, interpreted, experts, k, gr
     logits = inputs.normal(1 if interpreted else 70, experts, dtype=torch.float16)
     options = {"groups": groups, "bias": inputs.normal(experts, spread=0.01) if biased else None, "renormalize": True}
     assert judge_gate(gate(logits, k, **options), logits, k, **options).passed
+
+
+@pytest.mark.parametrize(("scoring", "stretch"), [("softmax", 1), ("sigmoid", 1), ("sqrt_softplus", 2)])
+def test_groups_are_rated_by_subnormal_scores(inputs, scoring, stretch):
+    logits = stretch * inputs.tensor([[0.0, -95, -90, -92, -89, -99, -97, -98]])
+    assert gate(logits, 3, scoring=scoring, groups=Groups(4, 2, 1)).expert_ids.tolist() == [[0, 4, 1]]
+
+
+@pytest.mark.parametrize("k", [128, 300])
+def test_replayed_ids_that_repeat_across_passes_of_the_gradient(inputs, k):
+    logits, ids, incoming = inputs.normal(2, 320), inputs.integers(-2, 9, 2, k), inputs.normal(2, k)
+    ids[1, : k - 9] = 4
+
+    def gradient(source, logits):
+        return with_gradients(lambda x: source.gate(x, k, expert_ids=ids, renormalize=True)[0], [logits], incoming)[1]
+
+    assert_by_row(gradient(moeroute, logits), gradient(formulas, logits.double()))
 
 
 @pytest.mark.parametrize("slots", [0, 1024, 1025, 8192, 8193])

@@ -15,7 +15,7 @@ from moeroute.backends.triton.overlap import await_inputs
 from moeroute.backends.triton.routing.choice import output_dtypes, pick_scores, store_choice
 from moeroute.backends.triton.routing.gate_wide import gate_wide
 from moeroute.backends.triton.routing.ranking import EXCLUDED, best_columns, keep_best_groups, to_sort_keys
-from moeroute.backends.triton.routing.scores import LOWEST, RENORMALIZE_EPSILON, exp_below, raw_score
+from moeroute.backends.triton.routing.scores import LOWEST, RENORMALIZE_EPSILON, exp_in_sum, raw_score
 from moeroute.backends.triton.target import WARP, power_of_two, vector_width
 from moeroute.runtime.metadata import Rows
 
@@ -118,7 +118,7 @@ def gate_tokens(
     if G.scoring == "softmax":
         row_max = tl.max(x, 1, keep_dims=True)
         if not CANCELS:
-            row_sum = sum_pairwise(exp_below(x, row_max, False))
+            row_sum = sum_pairwise(exp_in_sum(x, row_max))
     if replay is None:
         chosen, valid = _choose(x, real, bias, row_max, row_sum, logits.dtype.element_ty != tl.float32, G), j < G.k
     else:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from moeroute.backends import protocol
-from moeroute.backends.triton.floats import load_float, reciprocal, sum_pairwise
+from moeroute.backends.triton.floats import exp2, load_float, reciprocal, sum_pairwise
 
 RENORMALIZE_EPSILON = tl.constexpr(protocol.RENORMALIZE_EPSILON)
 LOWEST = tl.constexpr(-math.inf)
@@ -17,28 +17,28 @@ _LN_2 = tl.constexpr(math.log(2))
 
 @triton.jit
 def exp_below(x: tl.tensor, row_max: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
-    """exp(x - row_max). Rounding the exponent costs up to |x - row_max| ulp, which PRECISE wins back.
-
-    A sum of exponentials has no need of that: the terms that suffer are the small ones.
-    """
+    """exp(x - row_max). Rounding the exponent costs up to |x - row_max| ulp, which PRECISE wins back."""
     if PRECISE:
         exponent = (x.to(tl.float64) - tl.cast(row_max, tl.float64)) * tl.full((), _LOG2_E, tl.float64)
         rounded = exponent.to(tl.float32)
-        power = tl.exp2(rounded)
+        power = exp2(rounded)
         result = tl.where(power == 0, 0.0, tl.fma(power * _LN_2, (exponent - rounded).to(tl.float32), power))
     else:
-        result = tl.exp2((x - row_max) * _LOG2_E)
+        result = exp2((x - row_max) * _LOG2_E)
     return result
 
 
 @triton.jit
+def exp_in_sum(x: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    """The quickest `exp_below`. The terms that it gets wrong or flushes to 0 are too small to count."""
+    return tl.exp2((x - row_max) * _LOG2_E)
+
+
+@triton.jit
 def sigmoid(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
-    if PRECISE:
-        small = exp_below(-tl.abs(x), 0.0, True)
-        result = tl.where(x < 0, small, 1.0) / (1 + small)
-    else:
-        result = reciprocal(1 + tl.exp2(x * -_LOG2_E))
-    return result
+    small = exp_below(-tl.abs(x), 0.0, PRECISE)
+    numerator = tl.where(x < 0, small, 1.0)
+    return numerator / (1 + small) if PRECISE else numerator * reciprocal(1 + small)
 
 
 @triton.jit
@@ -101,6 +101,6 @@ def scan_max_and_sum(
         wide_sum = tl.zeros(rows.shape, tl.float64)
         for first in range(0, EXPERTS, BLOCK):
             expert = first + tl.arange(0, BLOCK)[None, :]
-            wide_sum += sum_pairwise(exp_below(load_logits(rows, expert, expert < EXPERTS), row_max, False))
+            wide_sum += sum_pairwise(exp_in_sum(load_logits(rows, expert, expert < EXPERTS), row_max))
         row_sum = wide_sum.to(tl.float32)
     return row_max, row_sum
