@@ -10,6 +10,7 @@ from transformers.integrations.moe import ExpertsInterface, use_experts_implemen
 
 from moeroute.hf import private
 from moeroute.hf.gates import fused_gate, own_gate
+from moeroute.hf.taps import tap_of
 from moeroute.hf.transposed import TransposedWeight
 from moeroute.ops.experts import apply_experts, run_experts
 from moeroute.ops.plan import make_plan
@@ -51,6 +52,8 @@ def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, adapters: Adapters | None = None
 ) -> Tensor:
     """Apply a transformers experts module, of any layout, to `hidden_states` [T, H]. The weights are read in place."""
+    if (tap := tap_of(module)) is not None:
+        tap.record(module, top_k_index)
     if not private.exposes_its_steps(module):
         return _own_forward(type(module))(module, hidden_states, top_k_index, top_k_weights)
     gated, layout = module.has_gate, (module.is_transposed, module.has_bias, adapters)

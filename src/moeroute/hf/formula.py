@@ -1,5 +1,6 @@
 """Reads a router's formula from its trace. Whatever is not exactly one of `gate`'s is refused, with the reason."""
 
+import contextlib
 import inspect
 import math
 from typing import Any, NamedTuple
@@ -49,14 +50,20 @@ def read_recipe(router: nn.Module) -> Recipe:
         raise Unrecognised("it takes more arguments than tokens and a selection bias")
 
     def read(tokens: int, dtype: torch.dtype, training: bool, *batch: int) -> tuple[Formula, dict[int, torch.dtype]]:
-        results = trace(router, (*batch, tokens, hidden), dtype, training, experts if arguments else None)
+        bias = (experts, torch.float32) if arguments else None
+        results = trace(router, (*batch, tokens, hidden), dtype, training, bias)
         if len(results) != 3:
             raise Unrecognised("it does not return just logits, weights and ids")
         terms, dtypes = zip(*results, strict=True)
         formula = _read_formula(terms, experts)
         return formula, dict(zip(formula.order, dtypes, strict=True))
 
-    formula, dtypes = read(*CASES[0])
+    try:
+        formula, dtypes = read(*CASES[0])
+    except Unrecognised as error:
+        if arguments and (table := _lookup_table(router, hidden)) is not None:
+            raise Unrecognised(f"it does not rank experts, but looks them up by token id in its {table}") from error
+        raise
     try:
         in_training, _ = read(*CASES[1])
     except Unrecognised as error:
@@ -74,6 +81,16 @@ def read_recipe(router: nn.Module) -> Recipe:
         if isinstance(value, int | float | str | None) and name != "training" and name not in vars(nn.Module())
     )
     return Recipe(formula, dtypes[0] == torch.float32, dtypes[1] == torch.float32, flattens, arguments, settings)
+
+
+def _lookup_table(router: nn.Module, hidden: int) -> str | None:
+    """The table from which a hash router reads its choice, if its second argument is the tokens' ids."""
+    with contextlib.suppress(Unrecognised):
+        for term, _ in trace(router, (2, hidden), torch.float32, False, (2, torch.int64)):
+            match term:
+                case ("index", ("state", table), _) | ("to", ("index", ("state", table), _), _):
+                    return table
+    return None
 
 
 def _check_layout(router: nn.Module) -> torch.Size:

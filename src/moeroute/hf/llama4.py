@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from moeroute.hf import mixins, private
 from moeroute.hf.experts import Adapters, is_experts, projection
 from moeroute.hf.gates import activation_name
+from moeroute.hf.taps import tap_of
 from moeroute.hf.tracing import CASES, TOKENS, Term, Unrecognised, trace
 from moeroute.ops.experts import apply_experts
 from moeroute.runtime.private import hooks_of, submodule_of
@@ -24,6 +25,8 @@ class SparseExperts(mixins.Mixin):
         self, hidden_states: Tensor, *, expert_ids: Tensor | None = None, adapters: Adapters | None = None
     ) -> Tensor:
         """Rows [R, H] go to `expert_ids` [R]. Without those they come in a run of equal length for each expert."""
+        if (tap := tap_of(self)) is not None:
+            tap.record(self, hidden_states if expert_ids is None else expert_ids)
         activation = _activation(self)
         if activation is None:
             return mixins.own_forward(self, hidden_states)

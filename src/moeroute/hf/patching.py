@@ -95,7 +95,7 @@ def unpatch(model: nn.Module) -> None:
 
     Quantised weights become floating ones of the same values.
     """
-    _check_model(model)
+    check_model(model)
     quantizing.undo(model)
     previous = {module: vars(module).pop(_PREVIOUS) for module in model.modules() if _PREVIOUS in vars(module)}
     # A choice made since `patch` stands.
@@ -117,14 +117,14 @@ def _slots(model: nn.Module, experts: dict[str, nn.Module]) -> list[quantizing.S
 
 def _experts_of(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
     """Those that use transformers' interface, and those like Llama 4's."""
-    _check_model(model)
+    check_model(model)
     selectable = {name: module for name, module in model.named_modules() if is_experts(module)}
     batched = dict(llama4.servable(model))
     _check_experts(model, selectable | batched)
     return selectable, batched
 
 
-def _check_model(model: Any) -> None:
+def check_model(model: Any) -> None:
     if not isinstance(model, nn.Module) or not any(isinstance(module, PreTrainedModel) for module in model.modules()):
         raise invalid("model", "a transformers model, or a module that holds one", type(model).__name__)
 
@@ -196,3 +196,9 @@ def _routers_in(block: nn.Module, block_name: str) -> Iterator[tuple[str, nn.Mod
         if name in ("gate", "router") or type(router).__name__.endswith("Router"):
             path = next(path for path, module in child.named_modules(prefix=name) if module is router)
             yield f"{block_name}.{path}".removeprefix("."), router
+
+
+def routers_of(model: nn.Module, experts_name: str) -> dict[str, nn.Module]:
+    """The routers beside an experts module, by their names in the report."""
+    block_name = _block_name(experts_name)
+    return dict(_routers_in(model.get_submodule(block_name), block_name))

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from moeroute.hf import mixins
-from moeroute.hf.formula import PASSED, Recipe, read_recipe
+from moeroute.hf.formula import PASSED, Formula, Recipe, read_recipe
+from moeroute.hf.taps import Given, tap_of
 from moeroute.ops.gate import gate
 from moeroute.ops.linear import router_logits
 from moeroute.runtime.checks import FLOATING
+from moeroute.runtime.errors import ArgumentError
 from moeroute.runtime.private import parameter_of
 
 
@@ -32,7 +34,10 @@ class FusedRouter(mixins.Mixin):
         for name, value in settings:
             if getattr(self, name) != value:
                 as_traced = False
+        given = None if (tap := tap_of(self)) is None else tap.given(self)
         if not as_traced:
+            if given is not None:
+                raise ArgumentError("replay_routing cannot reach a router that has changed since patch: patch again")
             return mixins.own_forward(self, hidden_states, *args, **kwargs)
 
         tokens = hidden_states if len(shape) == 2 else hidden_states.reshape(-1, shape[-1])
@@ -44,11 +49,32 @@ class FusedRouter(mixins.Mixin):
         else:
             bias = None if bias_name is None else getattr(self, bias_name)
         dtype = torch.float32 if float32_weights else tokens.dtype
+        ids = None if given is None else _replayed_ids(given, logits, formula, bias)
         weights, ids = gate(
-            logits, k, scoring=scoring, renormalize=renormalize, scale=scale, bias=bias, groups=groups, dtype=dtype
+            logits,
+            k,
+            scoring=scoring,
+            renormalize=renormalize,
+            scale=scale,
+            bias=bias,
+            groups=groups,
+            expert_ids=ids,
+            dtype=dtype,
         )
         results = (logits if float32_logits else logits.to(tokens.dtype), weights, ids.long())
         return results[order[0]], results[order[1]], results[order[2]]
+
+
+def _replayed_ids(given: Given, logits: Tensor, formula: Formula, bias: Tensor | None) -> Tensor:
+    ids, is_free = given
+    if ids.shape[0] != logits.shape[0]:
+        raise ArgumentError(f"a router was given {logits.shape[0]} tokens to replay in a pass of {ids.shape[0]}")
+    if ids.device != logits.device:
+        ids = ids.to(logits.device)
+    if is_free is None:
+        return ids
+    usual = gate(logits.detach(), formula.k, scoring=formula.scoring, bias=bias, groups=formula.groups)
+    return usual.expert_ids.where(is_free.to(logits.device), ids)
 
 
 def _new_fused_router(original: type) -> FusedRouter:

@@ -56,10 +56,11 @@ def trace(
     shape: Sequence[int],
     dtype: torch.dtype,
     training: bool,
-    argument_size: int | None = None,
+    argument: tuple[int, torch.dtype] | None = None,
     stubs: Mapping[str, Any] | None = None,
 ) -> list[tuple[Term, torch.dtype]]:
-    """The term and dtype of each result, for tokens of `shape` and perhaps one more argument, a vector.
+    """The term and dtype of each result, for tokens of `shape` and perhaps one more argument: a vector of
+    that size and type.
 
     `stubs` take the place of attributes, such as the layers that the module calls.
     """
@@ -86,8 +87,8 @@ def trace(
             fake = source(("state", name), real.shape, _as(dtype, real), isinstance(real, nn.Parameter))
             setattr(stand_in, name, fake)
         arguments = [source(TOKENS, shape, dtype)]
-        if argument_size is not None:
-            arguments.append(source(ARGUMENT, [argument_size], torch.float32))
+        if argument is not None:
+            arguments.append(source(ARGUMENT, argument[:1], argument[1]))
         before = _attributes(stand_in)
         try:
             with recording, torch.autocast(arguments[0].device.type, enabled=False):
@@ -95,7 +96,7 @@ def trace(
         except Unrecognised:
             raise
         except Exception as error:  # The forward is anyone's code.
-            raise Unrecognised(f"it cannot be traced without data ({type(error).__name__})") from error
+            raise Unrecognised(_why_untraceable(error)) from error
     after = _attributes(stand_in)
     changed = after.keys() != before.keys() or any(after[name] is not value for name, value in before.items())
     if changed or any(len(vars(stand_in)[name]) != len(original) for name, original in containers.items()):
@@ -104,6 +105,13 @@ def trace(
     if not all(isinstance(result, Tensor) for result in results):
         raise Unrecognised("it does not return just tensors")
     return [(recorder.term(result), result.dtype) for result in results]
+
+
+def _why_untraceable(error: Exception) -> str:
+    kind, message = type(error).__name__, str(error).strip().partition("\n")[0].rstrip(".")
+    if "DataDependent" in kind or "DynamicOutputShape" in kind:
+        return "its steps depend on the values of its input, so it cannot be traced without data"
+    return f"it fails when traced without data ({kind}: {message})"
 
 
 def _as(dtype: torch.dtype, real: Tensor) -> torch.dtype:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from moeroute.runtime import private
 from moeroute.runtime.errors import ArgumentError
+from moeroute.runtime.recomputation import asking_node
 
 KEPT_UPDATES = 64
 
@@ -24,32 +25,21 @@ class _Update(NamedTuple):
     """None once it has been forgotten."""
 
 
-class _Recomputation(NamedTuple):
-    backward_pass: int
-    node: int
-    earlier_bias: Tensor | None
-
-
 class _History:
     """Of one bias, as one thread uses it."""
 
     def __init__(self) -> None:
         self.thread, self.version = get_ident(), -1
         self.updates: deque[_Update] = deque()
-        self.recomputation: _Recomputation | None = None
+        self.recomputed_node: int | None = None
 
     def earlier_bias(self) -> Tensor | None:
         """The bias in the forward pass that is being recomputed, or None if it is as it was."""
-        outer, backward_pass = self.recomputation, private.current_backward_pass()
-        if outer is not None and outer.backward_pass != backward_pass:
-            return outer.earlier_bias  # Nested checkpoints: the outer recomputation made this node.
-        node = private.current_node_number()
+        self.recomputed_node = node = private.node_number(asking_node())
         update = next((update for update in self.updates if update.next_node > node), None)
         if update is not None and update.before is None:
             raise _too_early(f"was updated more than {KEPT_UPDATES} times")
-        self.recomputation = _Recomputation(backward_pass, node, None if update is None else update.before)
-        private.after_backward_pass(lambda: setattr(self, "recomputation", None))
-        return self.recomputation.earlier_bias
+        return None if update is None else update.before
 
 
 _histories: dict[int, _History] = {}
@@ -65,7 +55,7 @@ def as_in_forward(bias: Tensor) -> Tensor:
             weakref.finalize(bias.untyped_storage(), _histories.pop, address, None)
         if history is None or history.thread != get_ident():
             history = _histories[address] = _History()
-        history.version, history.recomputation = version, None
+        history.version, history.recomputed_node = version, None
         return bias
     if history is None:
         return bias
@@ -77,8 +67,8 @@ def as_in_forward(bias: Tensor) -> Tensor:
 
 def add_and_remember(bias: Tensor, direction: Tensor, rate: float) -> None:
     """`bias += rate * direction`, in a way that `as_in_forward` can see past."""
-    history = _histories.get(bias.data_ptr())
-    if history and history.recomputation and history.recomputation.node == private.current_node_number():
+    history, node = _histories.get(bias.data_ptr()), private.current_node()
+    if history and node is not None and history.recomputed_node == private.node_number(node):
         raise ArgumentError(
             "update_selection_bias must be called outside the checkpointed function, whose recomputation repeats it"
         )

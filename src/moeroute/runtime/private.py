@@ -6,6 +6,7 @@ import operator
 import pkgutil
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -55,13 +56,28 @@ current_backward_pass: Callable[[], int] = find("torch._C:_current_graph_task_id
 """Negative outside one."""
 next_node_number: Callable[[], int] = find("torch.autograd:_get_sequence_nr") or (lambda: 0)
 """Autograd numbers the nodes that each thread makes."""
-_current_node = find("torch._C:_current_autograd_node") or (lambda: None)
+current_node: Callable[[], Any] = find("torch._C:_current_autograd_node") or (lambda: None)
+"""The one that the backward pass is running, if any."""
+_has_forward_grad = find("torch._C:_is_fwd_grad_enabled")
+_saved_tensor_hooks = _question("torch._C._autograd:_top_saved_tensors_default_hooks")
 
 
-def current_node_number() -> int:
-    """Of the node that the backward pass is running. Outside one it is that of no node made so far."""
-    node = _current_node()
+def node_number(node: Any) -> int:
+    """For None it is that of no node made so far."""
     return next_node_number() if node is None else node._sequence_nr()
+
+
+def can_follow_recomputation() -> bool:
+    return all(isinstance(own, BuiltinFunctionType) for own in (current_backward_pass, next_node_number, current_node))
+
+
+def is_in_function_forward() -> bool:
+    """Whether this is the forward of an `autograd.Function`, such as a reentrant checkpoint."""
+    return not (_has_forward_grad is None or _has_forward_grad() or torch.is_inference_mode_enabled())
+
+
+def may_be_checkpointed() -> bool:
+    return _has_forward_grad is None or is_in_function_forward() or bool(_saved_tensor_hooks(True))
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:

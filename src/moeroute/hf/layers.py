@@ -1,0 +1,48 @@
+"""Finds a model's MoE layers, and the decoder that runs them."""
+
+from typing import Any, NamedTuple
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from moeroute.hf import llama4, private
+from moeroute.hf.experts import NAME, is_experts
+from moeroute.hf.patching import check_model, routers_of
+from moeroute.runtime.errors import ArgumentError, invalid
+
+
+class Layer(NamedTuple):
+    name: str
+    experts: Any
+    routers: dict[str, nn.Module]
+
+    @property
+    def num_experts(self) -> int:
+        return self.experts.down_proj.shape[0]
+
+    @property
+    def is_served(self) -> bool:
+        if isinstance(self.experts, llama4.SparseExperts):
+            return True
+        return private.experts_implementation(self.experts) == NAME
+
+
+def moe_layers(model: nn.Module) -> tuple[nn.Module, list[Layer]]:
+    """The innermost transformers model that holds the layers, and those in its order."""
+    check_model(model)
+    modules = dict(model.named_modules())
+    models = [name for name, module in modules.items() if isinstance(module, PreTrainedModel)]
+    layers = [
+        Layer(name, module, routers_of(model, name))
+        for name, module in modules.items()
+        if is_experts(module) or isinstance(module, llama4.SparseExperts)
+    ]
+    decoders = {
+        max((name for name in models if not name or layer.name.startswith(f"{name}.")), key=len, default="")
+        for layer in layers
+    }
+    if not decoders:
+        raise ArgumentError(f"this {type(model).__name__} has no experts on moeroute: call moeroute.hf.patch first")
+    if len(decoders) > 1:
+        raise invalid("model", "one stack of MoE layers", f"made of {sorted(decoders)}: pass one of those")
+    return modules[decoders.pop()], layers
