@@ -5,10 +5,12 @@ python benchmarks/model.py lora-decoding     patched: a LoRA on the experts, mer
 python benchmarks/model.py lora-step         a training step of that LoRA, before and after `patch`
 python benchmarks/model.py full-step         a training step of every weight, before and after `patch`
 python benchmarks/model.py compiled          patched: eager decoding, and compiled with a static cache
+python benchmarks/model.py replay            patched: plain decoding, and with its routing recorded or replayed
 
 The default checkpoint is a 2.5 GB download. The LoRA measurements need peft.
 """
 
+import contextlib
 import copy
 import inspect
 import resource
@@ -56,17 +58,21 @@ def prefill_rate(model, ids):
     return ids.shape[1] / (clock(ids.device) - start)
 
 
-def decoding_rate(model, ids, step=None, static_cache=None):
-    """The tokens are given, so that both contenders do the same work."""
+def decoding_steps(model, ids, step=None, static_cache=None):
+    """Yields each step's seconds. The tokens are given, so that both contenders do the same work."""
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # By release.
     step = model if step is None else step
     if static_cache is not None:
         static_cache.reset()
     cache = {name: model(ids[:, :DECODING_PROMPT], logits_to_keep=1, **{name: static_cache})[name]}
-    start = clock(ids.device)
     for token in ids[:, DECODING_PROMPT:].split(1, 1):
+        start = clock(ids.device)
         step(token.clone(memory_format=torch.contiguous_format), **cache).logits.argmax(-1).item()
-    return (ids.shape[1] - DECODING_PROMPT) / (clock(ids.device) - start)
+        yield clock(ids.device) - start
+
+
+def decoding_rate(*arguments):
+    return 1 / statistics.fmean(decoding_steps(*arguments))
 
 
 def peak_megabytes(device):
@@ -159,9 +165,31 @@ def compiled_decoding(model, continued, rounds):
     return in_turns(contenders, rounds)
 
 
+@torch.inference_mode()
+def replayed_decoding(model, continued, rounds):
+    """The ids are the model's own, so the same experts run. The median step shows a small cost through the noise."""
+    moeroute.hf.patch(model)
+    with moeroute.hf.record_routing(model) as recording:
+        decoding_rate(model, continued)
+    blocks = {
+        "Recording": partial(moeroute.hf.record_routing, model),
+        "Replaying": partial(moeroute.hf.replay_routing, model, recording.expert_ids),
+    }
+
+    def speed(label, block):
+        with block():
+            return {f"{label}, tokens/s": 1 / statistics.median(decoding_steps(model, continued))}
+
+    samples = {}
+    for label, block in blocks.items():
+        contenders = {"without": contextlib.nullcontext, "with": block}
+        samples |= in_turns({name: partial(speed, label, block) for name, block in contenders.items()}, rounds, False)
+    return samples
+
+
 def main(
     what: Annotated[
-        Literal["inference", "lora-decoding", "lora-step", "full-step", "compiled"], typer.Argument()
+        Literal["inference", "lora-decoding", "lora-step", "full-step", "compiled", "replay"], typer.Argument()
     ] = "inference",
     checkpoint: str = "ibm-granite/granite-3.1-1b-a400m-instruct",
     device: str = "cpu",
@@ -190,6 +218,8 @@ def main(
             samples = training(with_lora(model, rank) if what == "lora-step" else model, text(train), rounds)
         case "compiled":
             samples = compiled_decoding(model, continued, rounds)
+        case "replay":
+            samples = replayed_decoding(model, continued, rounds)
 
     title = f"{checkpoint}, {dtype}, {what}" + (f", {layers} layers" if layers else "")
     table = Table("", *next(iter(samples.values())), "Ratio", title=title)

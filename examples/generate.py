@@ -16,7 +16,7 @@ from rich.text import Text
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import moeroute.hf
-from moeroute.cli.generate import draw_loads, expert_loads, printable
+from moeroute.cli.generate import draw_loads, printable
 
 console = Console(markup=False, emoji=False, highlight=False)
 
@@ -51,7 +51,9 @@ def main(
     console.print(str(report))
     ids, after = show("moeroute")
     console.print(f"{after / before:.2f}x as fast, with the prompt's time included.\n")
-    draw_loads(expert_loads(model, report.experts, ids))
+    with moeroute.hf.record_routing(model) as recording, torch.inference_mode():
+        model(ids.to(device), logits_to_keep=1)
+    draw_loads(recording.load)
 
 
 if __name__ == "__main__":

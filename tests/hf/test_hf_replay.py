@@ -39,13 +39,13 @@ def for_training(model, reentrant=None):
 
 def loss_under(ids, model, call=None):
     with contextlib.nullcontext() if ids is None else hf.replay_routing(model, ids):
-        return (call or model)(prompt(), labels=prompt(), use_cache=False).loss
+        return (model if call is None else call)(prompt(), labels=prompt(), use_cache=False).loss
 
 
 def gradients(model, *losses):
     for loss in losses:
         loss.backward()
-    return [parameter.grad for parameter in model.parameters() if parameter.requires_grad]
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 def plain_gradients(model, ids):

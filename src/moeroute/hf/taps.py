@@ -212,13 +212,11 @@ def _release(reference: "weakref.ref[Tap]") -> None:
 
 
 def tap_of(module: nn.Module) -> Tap | None:
-    tap = module.__dict__.get(_TAP)
-    if not isinstance(tap, Tap):
-        return None
+    if not torch.compiler.is_compiling():
+        return module.__dict__.get(_TAP) or None
+    tap = getattr(module, _TAP, None)  # Slower, but torch.compile does not guard on a key's absence.
     # Compiled inference need not break its graph for the sake of an earlier pass's recomputation.
-    if torch.compiler.is_compiling() and not (tap.blocks or module.training or torch.is_grad_enabled()):
-        return None
-    return tap
+    return tap if isinstance(tap, Tap) and (tap.blocks or module.training or torch.is_grad_enabled()) else None
 
 
 def _before_pass(decoder: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> None:

@@ -3,11 +3,11 @@
 import threading
 import weakref
 from collections.abc import Iterator
-
-from torch.autograd.graph import Node
+from typing import Any
 
 from moeroute.runtime import private
 
+Node = Any
 _thread = threading.local()
 
 
@@ -21,7 +21,7 @@ class _Request:
         self.node = None
 
 
-def asking_node() -> Node | None:
+def asking_node() -> Node:
     """The node for which code is being recomputed.
 
     Under nested reentrant checkpoints it is the outermost one's, since the others were made by its recomputation.
