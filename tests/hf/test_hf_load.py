@@ -112,6 +112,15 @@ def test_each_layer_has_its_own_groups_scheme_and_what_cannot_stay_packed_is_exp
     assert len(formats(assert_loads(checkpoint, tmp_path, "int4", "int8"))) == 6
 
 
+def test_kimi_k2_is_deepseek_v3_under_another_name(tmp_path):
+    checkpoint = compress(Checkpoint("deepseek_v3", n_group=1, topk_group=1), EXPERTS, "pack-quantized", num_bits=4)
+    expected = checkpoint.expected()
+    checkpoint.config |= {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "configuration_deepseek.Config"}}
+    with torch.inference_mode():
+        model = hf.load(checkpoint.write(tmp_path))
+    torch.testing.assert_close(values(model), expected, rtol=0, atol=0)
+
+
 def test_llama4s_experts_are_stored_one_by_one(tmp_path):
     checkpoint, block = Checkpoint("llama4_text"), "model.layers.0.feed_forward.experts"
     gates, ups = checkpoint.floating.pop(f"{block}.gate_up_proj").mT.chunk(2, 1)
@@ -159,6 +168,7 @@ def test_options_reach_the_files_the_config_and_the_model(tmp_path):
     (folder / "model.safetensors").unlink()
     torch.save(checkpoint.tensors, folder / "pytorch_model.v2.bin")
     options = {"subfolder": "inner", "variant": "v2", "attn_implementation": "eager", "num_experts_per_tok": 3}
+    options |= {"low_cpu_mem_usage": True, "weights_only": True, "trust_remote_code": False, "torch_dtype": "auto"}
     model, info = hf.load(str(tmp_path), output_loading_info=True, **options)
     torch.testing.assert_close(values(model), checkpoint.expected(), rtol=0, atol=0)
     assert (model.config._attn_implementation, model.config.num_experts_per_tok) == ("eager", 3)
@@ -251,6 +261,8 @@ FAULTS = [
     (ragged_fp8, changing(DOWN, lambda w: w.float().to(torch.float8_e5m2)), f"{DOWN} must be torch.float8_e4m3fn"),
     (ragged_fp8, changing("model.norm.weight", lambda w: w[1:]), "model.norm.weight must be of shape"),
     (ragged_fp8, adding(DOWN.replace("2", "4"), torch.ones(1)), r"experts\.4\.down_proj.weight is one too many"),
+    (ragged_fp8, adding(f"{DOWN}_scale", torch.ones(())), f"has both {DOWN}_scale"),
+    (ragged_fp8, lambda c: quantization(c).update(quant_method="torchao", quant_type={"_type": "Int4Config"}), "Int4"),
     (ragged_fp8, one_floating_expert, f"{DOWN} is floating, but"),
     (ragged_fp8, lambda c: c.config.pop("quantization_config"), "weight is .*no quantization_config"),
     (ragged_fp8, lambda c: quantization(c).update(quant_method="gptq"), "but was 'gptq'"),
@@ -302,6 +314,7 @@ def test_bad_arguments(tmp_path):
     for options, message in [
         ({"quantize": "int3"}, "quantize must be"),
         ({"quantize_dense": 8}, "quantize_dense must be"),
+        ({"quantise": "int8"}, "quantise is not an option"),
         ({"dtype": "int8"}, "dtype must be"),
         ({"ignore_mismatched_sizes": True}, "does not take ignore_mismatched_sizes"),
         ({"quantize": "int8", "device_map": {"model": "cpu", "lm_head": "disk"}}, "one device"),

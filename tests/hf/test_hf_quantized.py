@@ -107,13 +107,13 @@ def test_a_failure_changes_nothing():
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-@pytest.mark.parametrize("products", ["reference", pytest.param("cpu", marks=pytest.mark.slow)], indirect=True)
-def test_it_generates_compiles_copies_and_moves(family):
+def test_it_generates_copies_and_moves(family):
     model = quantised(family)
     expected, held = logits(model), formats(model)
     ids = model.generate(prompt(), max_new_tokens=3, do_sample=False)
     assert torch.equal(ids[:, 9], expected[:, -1].argmax(1))
-    assert_near(logits(compiled(model)), expected)
+    with torch.inference_mode():
+        assert_same_state(model, values(model))
     torch.save(model, file := io.BytesIO())
     other = quantised(family, initializer_range=0.1)
     other.load_state_dict(model.state_dict())
@@ -123,6 +123,15 @@ def test_it_generates_compiles_copies_and_moves(family):
     assert logits(model.to(torch.bfloat16)).dtype == torch.bfloat16 and formats(model) == held
     assert_near(logits(model.float()), expected, 0.02)  # The floating weights have been rounded.
     assert model.to("meta").get_parameter(DOWN).dequantize().is_meta
+
+
+@pytest.mark.parametrize("products", ["cpu"], indirect=True)
+@pytest.mark.parametrize(
+    ("family", "compiler"), [("llama4_text", "aot_eager"), pytest.param("gpt_oss", "inductor", marks=pytest.mark.slow)]
+)
+def test_it_compiles_whole(family, compiler):
+    model = quantised(family)
+    assert_near(logits(compiled(model, compiler)), logits(model), 1e-4 if compiler == "aot_eager" else 0.025)
 
 
 def torchao_model(family, kind, **options):
@@ -199,6 +208,14 @@ def test_merging_is_refused_until_the_weights_are_floating(tmp_path):
     assert torch.equal(logits(again), expected)
     hf.unpatch(model)
     assert_near(logits(model.merge_and_unload()), expected)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_on_a_packed_head_is_saved_without_it(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(quantised(), peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(quantised(), tmp_path)), logits(model))
 
 
 def test_pefts_recipe_for_quantised_models():

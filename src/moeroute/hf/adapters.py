@@ -1,6 +1,7 @@
-"""Two things that PEFT does to weights, and that it cannot do to packed ones."""
+"""What PEFT does to a model's own weights, and cannot do to packed ones: merge into, train and save them."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from moeroute.hf import private, quantizing
@@ -15,7 +16,22 @@ def register() -> None:
 
 def _guard(peft: Any) -> None:
     private.before_merging(peft, _refuse_packed)
-    wrapper_class = peft.utils.ModulesToSaveWrapper
+    _train_floating_copies(peft.utils.ModulesToSaveWrapper)
+    for namespace in peft, peft.peft_model:  # transformers calls the first's, and PEFT itself the second's.
+        namespace.get_peft_model_state_dict = _without_packed(namespace.get_peft_model_state_dict)
+
+
+def _without_packed(get_state: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+    """PEFT saves an adapted head beside its adapter, in case it was resized. A packed one cannot have been."""
+
+    @functools.wraps(get_state)
+    def get_floating_state(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {name: value for name, value in get_state(*args, **kwargs).items() if packed_matrices(value) is None}
+
+    return get_floating_state
+
+
+def _train_floating_copies(wrapper_class: Any) -> None:
     own_update = wrapper_class.update
 
     @functools.wraps(own_update)

@@ -1,13 +1,14 @@
 """A causal language model from a checkpoint, without its experts ever being floating all at once."""
 
 import copy
+import itertools
 import os
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 from transformers.utils import find_adapter_config_file
 
 from moeroute.hf import patching, private, quantizing
@@ -21,9 +22,11 @@ from moeroute.runtime.errors import ArgumentError, invalid
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _REFUSED_OPTIONS = ("quantization_config", "gguf_file", "state_dict", "ignore_mismatched_sizes", "adapter_kwargs")
 _SPREADING_OPTIONS = ("distributed_config", "tp_plan", "tp_size", "device_mesh", "max_memory")
+_SAME_FAMILIES = {"kimi_k2": "deepseek_v3"}  # Its repositories bring code of their own, which patch cannot serve.
 _MODEL_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
+@torch.inference_mode(False)  # transformers finishes the work on other threads, where it would be off.
 def load(
     name_or_path: str | os.PathLike[str],
     *,
@@ -49,6 +52,8 @@ def load(
     dtype, legacy_dtype = options.pop("dtype", None), options.pop("torch_dtype", None)
     wants_info = options.pop("output_loading_info", False)
     config, options = _config(name, hub, options)
+    for option in itertools.filterfalse(private.is_loading_option, options):
+        raise ArgumentError(f"{option} is not an option of load, of from_pretrained or of {type(config).__name__}")
     reader = reader_for(_take_quantization_config(config))
     with files.opened(name, hub, options.pop("variant", None), options.pop("use_safetensors", None)) as tensors:
         dtype = _dtype(dtype or legacy_dtype, config, tensors)
@@ -84,7 +89,13 @@ def _config(name: str, hub: dict[str, Any], options: dict[str, Any]) -> tuple[An
             raise ArgumentError(f"{name} holds an adapter: load its base, and give that to PeftModel.from_pretrained")
         if isinstance(given, PreTrainedConfig):
             return copy.deepcopy(given), options
-        config, unused = AutoConfig.from_pretrained(given or name, return_unused_kwargs=True, **hub, **options)
+        stored, _ = PreTrainedConfig.get_config_dict(given or name, **hub)
+        if stored.get("model_type") in _SAME_FAMILIES:
+            family = _SAME_FAMILIES[stored["model_type"]]
+            stored = {key: value for key, value in stored.items() if key not in ("model_type", "auto_map")}
+            config, unused = CONFIG_MAPPING[family].from_dict(stored, return_unused_kwargs=True, **options)
+        else:
+            config, unused = AutoConfig.from_pretrained(given or name, return_unused_kwargs=True, **hub, **options)
     except ArgumentError:
         raise
     except (OSError, ValueError) as error:
@@ -124,7 +135,7 @@ def _skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool | None) -
 def _warn_of_other_formats(stored: Mapping[str, str], targets: Mapping[str, Target]) -> None:
     for name, target in targets.items():
         if name in stored and target.format not in (None, stored[name]):
-            warnings.warn(f"{name} and its like stay {stored[name]}, as stored, not {target.format}", stacklevel=3)
+            warnings.warn(f"{name} and its like stay {stored[name]}, as stored, not {target.format}", stacklevel=4)
             return
 
 
@@ -134,7 +145,7 @@ def _one_device(options: dict[str, Any]) -> torch.device | None:
     for option in filter(options.get, _SPREADING_OPTIONS):
         raise ArgumentError(f"a quantised model is loaded on one device, so load cannot take {option}")
     if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
-        return torch.accelerator.current_accelerator(check_available=True)
+        return torch.device("cuda") if torch.cuda.is_available() else None
     places = set(device_map.values()) if isinstance(device_map, dict) else {device_map}
     if len(places) != 1 or "disk" in places:
         raise invalid("device_map", "one device for a quantised model", device_map)

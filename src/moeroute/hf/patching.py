@@ -62,7 +62,8 @@ def patch(model: nn.Module, *, quantize: str | None = None, quantize_dense: str 
     """
     quantizing.check_formats(quantize, quantize_dense)
     selectable, batched = _experts_of(model)
-    steps = quantizing.plan(_slots(model, selectable | batched), quantize, quantize_dense)
+    packs = quantize or quantize_dense or any(map(torchao.is_convertible, model.parameters()))
+    steps = quantizing.plan(_slots(model, selectable | batched), quantize, quantize_dense) if packs else []
     if steps:
         _copy_configs(model)
     if selectable:

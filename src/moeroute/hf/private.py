@@ -1,6 +1,7 @@
 """Every private name of transformers, PEFT and accelerate that we use. Where one is missing, their own code runs."""
 
 import functools
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -130,3 +131,12 @@ def use_the_familys_names(model: Any) -> None:
 
 def may_be_missing(model: Any, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in getattr(model, "_keys_to_ignore_on_load_missing", None) or ())
+
+
+def is_loading_option(name: str) -> bool:
+    """Whether `from_pretrained` takes it. It lists most only in its body, and would refuse others too late."""
+    try:
+        source = inspect.getsource(transformers.PreTrainedModel.from_pretrained)
+    except OSError:
+        return True
+    return re.search(rf'"{re.escape(name)}"|^ +{re.escape(name)}:', source, re.MULTILINE) is not None

@@ -97,7 +97,7 @@ def _with_only_a_tied_head(model: nn.Module) -> list[Any]:
     return [
         owner
         for owner in _pretrained_models(model)
-        if len(owner.all_tied_weights_keys) == 1 and owner.get_output_embeddings() is not None
+        if len(getattr(owner, "all_tied_weights_keys", ())) == 1 and owner.get_output_embeddings() is not None
     ]
 
 
@@ -166,7 +166,8 @@ def carry_out(model: nn.Module, steps: list[Step]) -> None:
             if not slot.is_experts:
                 mixins.mix_in(slot.module, dense.Dense)
     finally:  # Even if it is interrupted, the model runs and saves as what it now is.
-        _take_charge(model)
+        if is_quantised(model):
+            _take_charge(model)
 
 
 def is_quantised(model: nn.Module) -> bool:
@@ -206,7 +207,7 @@ def undo(model: nn.Module) -> None:
         weight.requires_grad for weight in model.parameters()
     )
     for owner in owners:
-        if vars(owner).get(_UNTIED):
+        if vars(owner).get(_UNTIED) and isinstance(private.base_layer(owner.get_output_embeddings()), nn.Linear):
             _tie_head(owner, True)
     unpack(model, trains)
     for owner in owners:

@@ -56,7 +56,10 @@ class TransposedWeight(Tensor):
         """A `QuantizedWeight` supports only what moves whole matrices, and that commutes with transposing them."""
         inner = _unwrapped(args)
         result = func(*inner, **kwargs or {})
-        return args[0] if result is inner[0] else TransposedWeight(result)
+        if result is inner[0]:
+            return args[0]
+        with torch.inference_mode(result.is_inference()):  # A view is of its base's kind, whatever the mode.
+            return TransposedWeight(result)
 
 
 def _unwrapped(value: Any) -> Any:

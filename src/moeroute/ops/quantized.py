@@ -96,10 +96,13 @@ def _rearranged(operator: Any, weight: Any, *args: Any, **options: Any) -> Quant
         return weight[0].like(operator([part.packed for part in weight])) if is_along_experts else None
     if not isinstance(weight, QuantizedWeight):
         return None
-    if operator in (_aten.detach, _aten.alias, _aten.clone):
-        return weight.like(operator(weight.packed))
-    if operator in (_aten.slice, _aten.select) and weight.ndim == 3 and args[0] == 0:
-        return weight.like(operator(weight.packed, *args))
+    if operator is _aten.clone:
+        return weight.like(weight.packed.clone())
+    takes_experts = operator in (_aten.slice, _aten.select) and weight.ndim == 3 and args[0] == 0
+    if takes_experts or operator in (_aten.detach, _aten.alias):
+        view = operator(weight.packed, *args)
+        with torch.inference_mode(weight.is_inference()):  # A view is of its base's kind, whatever the mode.
+            return weight.like(view)
     if operator is _aten.copy_ and _are_alike([weight, args[0]]):
         weight.packed.copy_(args[0].packed)
         return weight

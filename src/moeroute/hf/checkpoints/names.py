@@ -105,7 +105,10 @@ def stored_matrices(model: Any, parameter: str, shape: torch.Size) -> dict[str, 
             for name, (joined, part, parts) in _JOINED.items()
             if joined == projection
         }
-    if any(piece.numel() != len(piece) or piece.ndim > 2 or (piece.flatten().diff() != 1).any() for piece in pieces.values()):
+    if any(
+        piece.numel() != len(piece) or piece.ndim > 2 or (piece.flatten().diff() != 1).any()
+        for piece in pieces.values()
+    ):
         return {}
     starts = {name: divmod(int(piece[0]), n) for name, piece in pieces.items()}
     return {name: (expert, slice(row, row + len(pieces[name]))) for name, (expert, row) in starts.items()}

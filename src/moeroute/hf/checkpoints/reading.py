@@ -130,7 +130,8 @@ class Reading:
                 owners[key][""] = stored
             elif not _OF_ACTIVATIONS.fullmatch(key):
                 name, suffix = self.reader.owner(key)
-                owners[name][suffix] = stored
+                if (other := owners[name].setdefault(suffix, stored)) is not stored:
+                    raise ArgumentError(f"the checkpoint has both {other.name} and {key}")
         return owners
 
     def _check_complete(self, found: set[str]) -> None:
