@@ -6,6 +6,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from moeroute import use_backend
 from moeroute.cli import app
 from support.hf import save_checkpoint
 
@@ -16,6 +17,12 @@ WORDS = [f"[/w{index}]\x1b[2J\x9b:smile:" for index in range(64)]
 
 def invoke(*arguments):
     return CliRunner().invoke(app, ["generate", *map(str, arguments)], env={"COLUMNS": "300"})
+
+
+@pytest.fixture(autouse=True)
+def without_compiling():
+    with use_backend("reference"):
+        yield
 
 
 @pytest.fixture(scope="module")

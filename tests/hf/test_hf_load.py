@@ -112,6 +112,20 @@ def test_each_layer_has_its_own_groups_scheme_and_what_cannot_stay_packed_is_exp
     assert len(formats(assert_loads(checkpoint, tmp_path, "int4", "int8"))) == 6
 
 
+def test_experts_that_the_family_rearranges_are_quantised_a_layer_at_a_time(tmp_path):
+    model = small_model("inkling2_text", unpadded_vocab_size=64, num_hidden_layers=3)
+    model.save_pretrained(tmp_path)
+    assert b"experts.w13_weight" in (tmp_path / "model.safetensors").read_bytes()  # With gate and up interleaved.
+    hf.patch(model, quantize="int4")
+    loaded = hf.load(tmp_path, quantize="int4")
+    assert formats(loaded) == formats(model) != {}
+    torch.testing.assert_close(values(loaded), values(model), rtol=0, atol=0)
+
+
+def test_a_dense_layer_that_the_family_splits_is_expanded(tmp_path):
+    assert_loads(fp8_checkpoint("sarvam_moe", rf"{EXPERTS}|.*query_key_value\.weight"), tmp_path, "fp8")
+
+
 def test_kimi_k2_is_deepseek_v3_under_another_name(tmp_path):
     checkpoint = compress(Checkpoint("deepseek_v3", n_group=1, topk_group=1), EXPERTS, "pack-quantized", num_bits=4)
     expected = checkpoint.expected()
