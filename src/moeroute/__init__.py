@@ -17,6 +17,7 @@ from moeroute.ops.projection import LoRA, Projection
 from moeroute.ops.quantization import quantize
 from moeroute.ops.quantized import QuantizedWeight
 from moeroute.ops.route import Route, route
+from moeroute.ops.routing_map import choice_from_map
 from moeroute.ops.unpermute import unpermute
 from moeroute.runtime.errors import ArgumentError
 
@@ -36,6 +37,7 @@ __all__ = [
     "Routing",
     "UnpermuteExecutor",
     "apply_experts",
+    "choice_from_map",
     "exclude_experts_from_ddp",
     "expert_load",
     "gate",

@@ -5,7 +5,7 @@ from math import log, nan
 import pytest
 import torch
 
-from moeroute import expert_load, gate, load_balancing_loss, update_selection_bias, z_loss
+from moeroute import ArgumentError, expert_load, gate, load_balancing_loss, update_selection_bias, z_loss
 from moeroute.backends.protocol import SCORINGS
 from moeroute.verify import formulas
 from moeroute.verify.accuracy import judge, judge_by_row
@@ -41,6 +41,38 @@ def test_losses_and_their_gradients_leave_out_padding(inputs, dtype, scoring):
         assert actual.dtype == torch.float32 and judge(actual, exact).passed
         (found,), (wanted,) = (torch.autograd.grad(loss, logits, retain_graph=True) for loss in (actual, exact))
         assert judge_by_row(found, wanted.double()).passed and not found[~mask].any()
+
+
+def test_sequences_that_each_keep_to_one_expert_are_balanced_only_together(inputs):
+    logits, ids = inputs.tensor([[[50.0, 0]] * 3, [[0, 50.0]] * 3]), inputs.tensor([[[0]] * 3, [[1]] * 3])
+    assert_near(load_balancing_loss(logits, ids), 1)
+    assert_near(load_balancing_loss(logits, ids, per_sequence=True), 2)
+
+
+@pytest.mark.parametrize("leading", [(9,), (3, 70), (2, 9, 2)])
+def test_the_loss_per_sequence_leaves_out_padding_and_empty_sequences(inputs, leading):
+    mask = inputs.flags(*leading, share=0.6)
+    mask[0] = False
+    logits = inputs.normal(*leading, 13).masked_fill(~mask[..., None], nan).requires_grad_()
+    ids = inputs.integers(0, 14, *leading, 2).masked_fill(~mask[..., None], -1)
+    actual, exact = (
+        loss(logits, ids, scoring="sigmoid", per_sequence=True)
+        for loss in (load_balancing_loss, formulas.load_balancing_loss)
+    )
+    (found,), (wanted,) = (torch.autograd.grad(loss, logits) for loss in (actual, exact))
+    assert judge(actual, exact).passed and judge_by_row(found, wanted.double()).passed and not found[~mask].any()
+
+
+@pytest.mark.parametrize("leading", [(0, 3), (3, 0)])
+def test_no_sequences_or_only_empty_ones(inputs, leading):
+    logits = inputs.normal(*leading, 5).requires_grad_()
+    loss = load_balancing_loss(logits, inputs.integers(0, 5, *leading, 2), per_sequence=True)
+    assert loss == 0 and torch.autograd.grad(loss, logits)[0].shape == logits.shape
+
+
+def test_a_sequence_needs_an_axis(inputs):
+    with pytest.raises(ArgumentError, match=r"^logits must be .* with per_sequence"):
+        load_balancing_loss(inputs.normal(5), inputs.tensor([1]), per_sequence=True)
 
 
 @pytest.mark.parametrize("count", [0, 3])

@@ -72,6 +72,16 @@ def planning(count, experts, dtype, inputs, function=moeroute.make_plan, **optio
     return partial(function, hostile(inputs, experts, count, 3, dtype=dtype), experts, **options)
 
 
+def ranking_slots(inputs):
+    priority = inputs.normal(1200, 3, dtype=bfloat16)
+    return planning(1200, 2, int32, inputs, capacity=1100, pad_to_capacity=True, priority=priority)
+
+
+def reading_map(experts, k, dtype, inputs):
+    routing_map = inputs.flags(33, experts, share=k / experts).to(dtype)
+    return with_gradients(partial(moeroute.choice_from_map, routing_map, k), inputs.normal(33, experts, dtype=bfloat16))
+
+
 def moving_rows(k, hidden, dtype, inputs, layout="contiguous", zero_tail=True):
     plan = moeroute.make_plan(hostile(inputs, 8, 33, k), 8, align=4)
 
@@ -93,8 +103,8 @@ def finalizing(inputs):
 
 
 def losing(function, inputs, **options):
-    logits, ids = inputs.normal(33, 60, dtype=bfloat16), hostile(inputs, 60, 33, 4)
-    second = inputs.flags(33) if function is moeroute.z_loss else ids
+    logits, ids = inputs.normal(3, 19, 60, dtype=bfloat16), hostile(inputs, 60, 3, 19, 4)
+    second = inputs.flags(3, 19) if function is moeroute.z_loss else ids
     return with_gradients(lambda x: function(x, second, **options), logits)
 
 
@@ -159,6 +169,9 @@ CALLS = {
     "plan in two launches": partial(planning, 700, 60, int64, local_experts=range(7, 30), capacity=20, align=8),
     "plan in three launches": partial(planning, 3001, 128, int32),
     "plan of many experts": partial(planning, 700, 65_536, int32),
+    "plan by priority": ranking_slots,
+    "routing map": partial(reading_map, 256, 8, torch.bool),
+    "wide routing map": partial(reading_map, 1501, 5, int64),
     "load": partial(planning, 700, 60, int32, function=moeroute.expert_load),
     "load of many experts": partial(planning, 700, 2304, int64, function=moeroute.expert_load),
     "rows": partial(moving_rows, 8, 2880, bfloat16),
@@ -170,6 +183,7 @@ CALLS = {
     "repeated rows with addends": finalizing,
     "z-loss": partial(losing, moeroute.z_loss),
     "load-balancing loss": partial(losing, moeroute.load_balancing_loss, scoring="sigmoid"),
+    "loss per sequence": partial(losing, moeroute.load_balancing_loss, scoring="sigmoid", per_sequence=True),
     **PRODUCTS,
 }
 

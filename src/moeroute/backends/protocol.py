@@ -80,6 +80,7 @@ class PlanSpec(NamedTuple):
     experts: int  # How many are local; may be 0.
     has_capacity: bool = False
     align: int = 1
+    pads_to_capacity: bool = False  # Every run has `capacity` rows, which is then a multiple of `align`.
 
 
 class PlanLaunch(Protocol):
@@ -87,6 +88,32 @@ class PlanLaunch(Protocol):
         self, capacity: int, ids: Tensor, slot_to_row: Tensor, row_to_slot: Tensor, counts: Tensor, offsets: Tensor
     ) -> None:
         """Fill the four fields of a `Plan` for `ids` [T, k]. Without a capacity, `capacity` is 2^31 - 1."""
+
+
+class KeepHighestLaunch(Protocol):
+    def __call__(self, capacity: int, priority: Tensor, row_to_slot: Tensor, offsets: Tensor, ids: Tensor) -> None:
+        """For each slot in expert e's run of a plain plan, ids[slot] = e if it is among the run's `capacity` highest.
+
+        Otherwise it is -1. `priority` [T, k] ranks as the gate's logits do. Slots that have no row are left alone.
+        """
+
+
+class ReadMapLaunch(Protocol):
+    def __call__(self, routing_map: Tensor, probs: Tensor | None, weights: Tensor, ids: Tensor) -> None:
+        """Fill `weights` and `ids` [T, k] from a bool or integer map [T, E], as `choice_from_map` describes."""
+
+
+class SpreadLaunch(Protocol):
+    def __call__(self, weights: Tensor, ids: Tensor, out: Tensor) -> None:
+        """`out` [T, E] is `weights` at `ids` and 0 elsewhere. A token's int32 ids in 0..E-1 are distinct."""
+
+
+class FillExpertsLaunch(Protocol):
+    def __call__(self, capacity: int, routing_map: Tensor, slot_to_row: Tensor, row_to_slot: Tensor) -> None:
+        """Give each expert `capacity` <= T rows: its tokens by the map in order, then the other tokens in order.
+
+        Every cell of the bool or integer map [T, E] is a slot.
+        """
 
 
 class RouteLaunch(Protocol):
@@ -205,13 +232,14 @@ class UnpermuteBackwardLaunch(Protocol):
 
 class LossSpec(NamedTuple):
     scoring: str
-    k: int  # Of the load-balancing loss, which has `ids` [..., k] and their int32 `load` [E]. The z-loss has neither.
+    k: int  # Of the load-balancing loss, which has `ids` [..., k] and `load`. The z-loss has neither.
+    per_sequence: bool = False  # Otherwise all the tokens are one sequence.
 
 
 class LossLaunch(Protocol):
     def __call__(
         self,
-        tokens: int,
+        length: int,
         logits: Tensor,
         ids: Tensor | None,
         mask: Tensor | None,
@@ -219,13 +247,16 @@ class LossLaunch(Protocol):
         loss: Tensor,
         factor: Tensor,
     ) -> None:
-        """The scalar `loss` = `factor` * the sum over real tokens of logsumexp squared, or load . normalised scores."""
+        """Fill the int32 `load` [B, E], `factor` [B] and the scalar `loss`, for B sequences of `length` tokens.
+
+        Each real token adds its sequence's factor times logsumexp squared, or times load . normalised scores.
+        """
 
 
 class LossBackwardLaunch(Protocol):
     def __call__(
         self,
-        tokens: int,
+        length: int,
         logits: Tensor,
         ids: Tensor | None,
         mask: Tensor | None,
@@ -372,6 +403,14 @@ class Backend(Protocol):
     def gate_backward(self, spec: GateSpec, grad_weights: Slots, logits: Rows) -> GateBackwardLaunch: ...
 
     def make_plan(self, spec: PlanSpec, ids: Slots) -> PlanLaunch: ...
+
+    def keep_highest(self, experts: int, priority: Slots) -> KeepHighestLaunch: ...
+
+    def read_map(self, k: int, routing_map: Rows, probs: Rows | None) -> ReadMapLaunch: ...
+
+    def spread(self, experts: int, weights: Slots) -> SpreadLaunch: ...
+
+    def fill_experts(self, routing_map: Rows) -> FillExpertsLaunch: ...
 
     def route(self, gating: GateSpec, planning: PlanSpec, inputs: GateInputs) -> RouteLaunch: ...
 

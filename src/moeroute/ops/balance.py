@@ -1,5 +1,6 @@
 """Load balancing. No function keeps statistics, so that a recomputed or evaluated batch counts nothing twice."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from moeroute.backends.protocol import SCORINGS, Backend, LossSpec
 from moeroute.backends.reference.scores import widest_float
 from moeroute.ops.bias_history import add_and_remember
 from moeroute.ops.dispatch import Derivative, operator
-from moeroute.ops.plan import Counting, count_ids, slot_counter
+from moeroute.ops.plan import count_ids
 from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     BOOL,
@@ -19,6 +20,7 @@ from moeroute.runtime.checks import (
     Dtypes,
     check_choice,
     check_count,
+    check_flag,
     check_logits,
     check_number,
     check_readable,
@@ -39,27 +41,35 @@ def expert_load(expert_ids: Tensor, num_experts: int) -> Tensor:
     return count_ids(("expert_ids", "num_experts", num_experts, False), expert_ids)
 
 
-def load_balancing_loss(logits: Tensor, expert_ids: Tensor, *, scoring: str = "softmax") -> Tensor:
+def load_balancing_loss(
+    logits: Tensor, expert_ids: Tensor, *, scoring: str = "softmax", per_sequence: bool = False
+) -> Tensor:
     """E * the sum over experts of (share of slots) * (mean normalised score): 1 when balanced.
 
     `logits` is [..., E] and `expert_ids` [..., k]. A token whose ids are all -1 is padding and counts nowhere.
+    `per_sequence` takes `logits` [..., S, E], and gives the mean loss of the sequences that have a real token.
     """
-    return _prepare_balancing_loss((scoring,), logits, expert_ids)
+    return _prepare_balancing_loss((scoring, per_sequence), logits, expert_ids)
 
 
 @prepared
-def _prepare_balancing_loss(options: tuple[str], logits: Rows, ids: Rows) -> Callable[[Tensor, Tensor], Tensor]:
-    experts = check_logits("logits", logits)
+def _prepare_balancing_loss(options: tuple[str, bool], logits: Rows, ids: Rows) -> Callable[[Tensor, Tensor], Tensor]:
+    experts, per_sequence = check_logits("logits", logits), check_flag("per_sequence", options[1])
     check_choice("scoring", options[0], SCORINGS)
+    if per_sequence and logits.ndim < 2:
+        raise wrong_shape("logits", logits, ("...", "S", "E"), " with per_sequence")
     if len(check_tensor("expert_ids", ids, INTEGER, logits)) != logits.ndim:
         raise wrong_shape("expert_ids", ids, (*logits.shape[:-1], "k"))
-    loss = _router_loss.prepare(LossSpec(options[0], ids.shape[-1]), logits, ids, None)
+    loss = _router_loss.prepare(LossSpec(options[0], ids.shape[-1], per_sequence), logits, ids, None)
 
     def run(logits: Tensor, ids: Tensor) -> Tensor:
-        if ids.shape[:-1] != logits.shape[:-1]:
-            raise wrong_shape("expert_ids", ids, (*logits.shape[:-1], "k"))
+        shape = logits.shape
+        if ids.shape[:-1] != shape[:-1]:
+            raise wrong_shape("expert_ids", ids, (*shape[:-1], "k"))
         check_count("the number of expert_ids", ids.numel())
-        return loss(logits, ids, None, logits.numel() // experts)[0]
+        if per_sequence:
+            return loss(logits, ids, None, math.prod(shape[:-2]), shape[-2])[0]
+        return loss(logits, ids, None, 1, logits.numel() // experts)[0]
 
     return run
 
@@ -79,7 +89,7 @@ def _prepare_z_loss(options: tuple[()], logits: Rows, mask: Flat | None) -> Call
     def run(logits: Tensor, mask: Maybe) -> Tensor:
         if mask is not None and mask.shape != logits.shape[:-1]:
             raise wrong_shape("mask", mask, logits.shape[:-1])
-        return loss(logits, None, mask, logits.numel() // experts)[0]
+        return loss(logits, None, mask, 1, logits.numel() // experts)[0]
 
     return run
 
@@ -117,45 +127,43 @@ def _save_loss(ctx: Any, tensors: Sequence[Maybe], outputs: Sequence[Tensor]) ->
 
 def _loss_gradient(ctx: Any, grad: Maybe, *_: None) -> tuple[Maybe]:
     logits, ids, mask, load, factor = ctx.saved_tensors
-    return (None if grad is None else _loss_backward(ctx.spec, logits, ids, mask, load, factor, grad, *ctx.sizes),)
+    return (None if grad is None else _loss_backward(ctx.spec, logits, ids, mask, load, factor, grad, ctx.sizes[1]),)
 
 
-@operator("router_loss", ["tokens"], Derivative(_save_loss, _loss_gradient))
+@operator("router_loss", ["sequences", "length"], Derivative(_save_loss, _loss_gradient))
 def _router_loss(
     backend: Backend, spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | None
-) -> Callable[[Tensor, Maybe, Maybe, int], tuple[Tensor, Tensor, Tensor]]:
-    """The loss, and for its gradient the factor and the load, which is empty without `ids`."""
+) -> Callable[[Tensor, Maybe, Maybe, int, int], tuple[Tensor, Tensor, Tensor]]:
+    """The loss, and for its gradient each sequence's factor and load. The load is empty without `ids`."""
     launch = backend.router_loss(spec, logits, ids, mask)
-    count = None if ids is None else slot_counter(backend, Counting(logits.shape[-1], False), ids)
-    new_scalar = backend.allocator(logits.device, torch.promote_types(logits.dtype, torch.float32))
-    new_vector = backend.allocator(logits.device, int32)
+    new_floats = backend.allocator(logits.device, torch.promote_types(logits.dtype, torch.float32))
+    new_load = backend.allocator(logits.device, int32, logits.shape[-1])
 
-    def run(logits: Tensor, ids: Maybe, mask: Maybe, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
-        loss, factor = new_scalar(()), new_scalar(())
-        load = None if count is None or ids is None else count(ids)
-        launch(tokens, logits, ids, mask, load, loss, factor)
-        return loss, factor, new_vector(0) if load is None else load
+    def run(logits: Tensor, ids: Maybe, mask: Maybe, sequences: int, length: int) -> tuple[Tensor, Tensor, Tensor]:
+        loss, factor, load = new_floats(()), new_floats(sequences), new_load(0 if ids is None else sequences)
+        launch(length, logits, ids, mask, None if ids is None else load, loss, factor)
+        return loss, factor, load
 
     return run
 
 
-@operator("router_loss_backward", ["tokens"])
+@operator("router_loss_backward", ["length"])
 def _loss_backward(
     backend: Backend,
     spec: LossSpec,
     logits: Rows,
     ids: Slots | None,
     mask: Flat | None,
-    load: Fixed | None,
-    factor: Fixed,
+    load: Slots | None,
+    factor: Flat,
     grad: Fixed,
 ) -> Callable[[Tensor, Maybe, Maybe, Maybe, Tensor, Tensor, int], Tensor]:
     launch, is_matrix = backend.router_loss_backward(spec, logits, ids, mask), logits.ndim == 2
     new_gradient = backend.allocator(logits.device, logits.dtype, logits.shape[-1])
 
-    def run(logits: Tensor, ids: Maybe, mask: Maybe, load: Maybe, factor: Tensor, grad: Tensor, tokens: int) -> Tensor:
-        grad_logits = new_gradient(tokens if is_matrix else logits.shape[:-1])
-        launch(tokens, logits, ids, mask, load, factor, grad, grad_logits)
+    def run(logits: Tensor, ids: Maybe, mask: Maybe, load: Maybe, factor: Tensor, grad: Tensor, length: int) -> Tensor:
+        grad_logits = new_gradient(length if is_matrix else logits.shape[:-1])
+        launch(length, logits, ids, mask, load, factor, grad, grad_logits)
         return grad_logits
 
     return run

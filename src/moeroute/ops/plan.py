@@ -10,18 +10,21 @@ from moeroute.backends.protocol import Backend, PlanSpec
 from moeroute.ops.dispatch import NoOptions, operator
 from moeroute.runtime.cache import maker, prepared
 from moeroute.runtime.checks import (
+    FLOATING,
     INT32,
     INTEGER,
     MAX_EXPERTS,
     MAX_INDEX,
     SLOTS,
     check_count,
+    check_flag,
     check_int,
     check_matrix,
     check_tensor,
+    wrong_shape,
 )
 from moeroute.runtime.errors import MISSING_TENSOR, ArgumentError, invalid
-from moeroute.runtime.metadata import Flat, Meta, Slots
+from moeroute.runtime.metadata import Flat, Meta, Slots, contiguous
 
 PlanFields = tuple[Tensor, Tensor, Tensor, Tensor]
 
@@ -51,6 +54,8 @@ def make_plan(
     local_experts: range | None = None,
     capacity: int | None = None,
     align: int = 1,
+    pad_to_capacity: bool = False,
+    priority: Tensor | None = None,
 ) -> Plan:
     """Sort the slots of `expert_ids` [T, k] by expert, keeping their order within an expert.
 
@@ -60,17 +65,46 @@ def make_plan(
         local_experts: a range of ids with step 1, all by default. Slots with any other id are skipped.
         capacity: the most slots that an expert takes; later ones are skipped.
         align: pad each expert's run of rows to a multiple of this.
+        pad_to_capacity: give every local expert exactly `capacity` rows, so that rows can be viewed as [E, C, H].
+        priority: floating [T, k]. An expert over `capacity` keeps its highest slots, ties to the earlier.
     """
     first, stop = (None, None) if local_experts is None else as_bounds(local_experts)
-    return _prepare_plan((num_experts, capacity is not None, align, first, stop), expert_ids, capacity)
+    options = (num_experts, capacity is not None, align, pad_to_capacity, first, stop)
+    if priority is None:
+        return _prepare_plan(options, expert_ids, capacity)
+    if isinstance(priority, Tensor) and priority.requires_grad:
+        priority = priority.detach()
+    return _prepare_ranked_plan(options, expert_ids, priority, capacity)
 
 
 @prepared
 def _prepare_plan(options: tuple[Any, ...], ids: Slots) -> Callable[[Tensor, int | None], Plan]:
-    check_matrix("expert_ids", ids, INTEGER, "[T, k]")
-    spec = plan_spec(check_int("num_experts", options[0], 1, MAX_EXPERTS), *options[1:])
+    spec = _check_plan_call(options, ids)
     sort, as_plan = sort_by_expert.prepare(spec, ids), maker(Plan)
     return lambda ids, capacity: as_plan(sort(ids, check_plan_sizes(spec, ids.numel(), capacity)))
+
+
+@prepared
+def _prepare_ranked_plan(
+    options: tuple[Any, ...], ids: Slots, priority: Slots
+) -> Callable[[Tensor, Tensor, int | None], Plan]:
+    spec = _check_plan_call(options, ids)
+    check_matrix("priority", priority, FLOATING, "[T, k]", ids)
+    if not spec.has_capacity:
+        raise invalid("capacity", "given with priority", None)
+    sort, as_plan = _sort_highest.prepare(spec, ids, priority), maker(Plan)
+
+    def run(ids: Tensor, priority: Tensor, capacity: int | None) -> Plan:
+        if priority.shape != ids.shape:
+            raise wrong_shape("priority", priority, ids.shape)
+        return as_plan(sort(ids, priority, check_plan_sizes(spec, ids.numel(), capacity)))
+
+    return run
+
+
+def _check_plan_call(options: tuple[Any, ...], ids: Slots) -> PlanSpec:
+    check_matrix("expert_ids", ids, INTEGER, "[T, k]")
+    return plan_spec(check_int("num_experts", options[0], 1, MAX_EXPERTS), *options[1:])
 
 
 def as_bounds(local_experts: Any) -> tuple[int, int]:
@@ -79,26 +113,37 @@ def as_bounds(local_experts: Any) -> tuple[int, int]:
     return local_experts.start, local_experts.stop
 
 
-def plan_spec(experts: int, has_capacity: bool, align: int, first: int | None, stop: int | None) -> PlanSpec:
+def plan_spec(
+    experts: int, has_capacity: bool, align: int, pads: bool, first: int | None, stop: int | None
+) -> PlanSpec:
     """Validate the plan's options."""
     if first is None or stop is None:
         first, stop = 0, experts
     if not 0 <= first <= stop <= experts:
         raise invalid("local_experts", f"within range(0, {experts})", range(first, stop))
-    return PlanSpec(first, stop - first, has_capacity, check_int("align", align, 1))
+    if (pads := check_flag("pad_to_capacity", pads)) and not has_capacity:
+        raise invalid("capacity", "given with pad_to_capacity", None)
+    return PlanSpec(first, stop - first, has_capacity, check_int("align", align, 1), pads)
 
 
 def check_plan_sizes(spec: PlanSpec, slots: int, capacity: int | None) -> int:
     """Return the capacity as the operator takes it."""
     check_count(SLOTS, slots)
-    capacity = MAX_INDEX if capacity is None else min(check_int("capacity", capacity, 0, 2**63 - 1), MAX_INDEX)
-    if spec.align != 1:
+    asked = MAX_INDEX if capacity is None else check_int("capacity", capacity, 0, 2**63 - 1)
+    capacity = min(asked, MAX_INDEX)
+    if spec.pads_to_capacity:
+        check_count("the number of rows after padding to capacity", spec.experts * asked)
+        if spec.align != 1 and asked % spec.align:
+            raise invalid("capacity", f"a multiple of align, {spec.align}, with pad_to_capacity", asked)
+    elif spec.align != 1:
         check_count("the number of rows after padding to align", _most_rows(spec, slots, capacity))
     return capacity
 
 
 def _most_rows(spec: PlanSpec, slots: int, capacity: int) -> int:
-    _, experts, has_capacity, align = spec
+    _, experts, has_capacity, align, pads_to_capacity = spec
+    if pads_to_capacity:
+        return experts * capacity
     rows: Any = slots  # Symbolic while tracing.
     if align != 1:
         rows = (slots + torch.sym_min(experts, slots) * (align - 1)) // align * align
@@ -152,6 +197,23 @@ def slot_planner(backend: Backend, spec: PlanSpec, ids: Slots) -> Callable[[Tens
 sort_by_expert = operator("make_plan", ["capacity"])(slot_planner)
 
 
+@operator("make_plan_by_priority", ["capacity"])
+def _sort_highest(
+    backend: Backend, spec: PlanSpec, ids: Slots, priority: Slots
+) -> Callable[[Tensor, Tensor, int], PlanFields]:
+    """One sort lists each expert's slots, and a second places those that it keeps."""
+    list_slots = slot_planner(backend, PlanSpec(spec.first_expert, spec.experts), ids)
+    keep_highest = backend.keep_highest(spec.experts, priority)
+    place = slot_planner(backend, spec._replace(first_expert=0), contiguous(ids.device, int32, ids.shape[1]))
+
+    def run(ids: Tensor, priority: Tensor, capacity: int) -> PlanFields:
+        kept_ids, row_to_slot, _, offsets = list_slots(ids, MAX_INDEX)  # Skipped slots have their -1 already.
+        keep_highest(capacity, priority, row_to_slot, offsets, kept_ids)
+        return place(kept_ids, capacity)
+
+    return run
+
+
 def slot_sorter(backend: Backend, spec: NoOptions, ids: Slots) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
     """A flat `slot_to_row` and `row_to_slot` for ids with no known bound. No slot is skipped: negative ids go last."""
     launch, new_vector = backend.sort_slots(ids), backend.allocator(ids.device, int32)
@@ -191,7 +253,8 @@ class Counting(NamedTuple):
     running: bool
 
 
-def slot_counter(backend: Backend, spec: Counting, ids: Slots) -> Callable[[Tensor], Tensor]:
+@operator("count_slots")
+def _count_slots(backend: Backend, spec: Counting, ids: Slots) -> Callable[[Tensor], Tensor]:
     launch, new_vector = backend.count_slots(spec.experts, spec.running, ids), backend.allocator(ids.device, int32)
 
     def run(ids: Tensor) -> Tensor:
@@ -200,6 +263,3 @@ def slot_counter(backend: Backend, spec: Counting, ids: Slots) -> Callable[[Tens
         return counts
 
     return run
-
-
-_count_slots = operator("count_slots")(slot_counter)

@@ -9,10 +9,10 @@ from torch import Tensor, int32
 from moeroute.backends.protocol import Backend, GateInputs, GateSpec, PlanSpec
 from moeroute.ops.bias_history import as_in_forward
 from moeroute.ops.dispatch import Derivative, operator
-from moeroute.ops.gate import Groups, as_groups, check_extras, check_gate, logits_gradient, save_choice
-from moeroute.ops.plan import Plan, as_bounds, check_plan_sizes, plan_allocator, plan_spec
+from moeroute.ops.gate import Groups, as_groups, check_extras, check_gate, gate, logits_gradient, save_choice
+from moeroute.ops.plan import Plan, as_bounds, check_plan_sizes, make_plan, plan_allocator, plan_spec
 from moeroute.runtime.cache import maker, prepared
-from moeroute.runtime.checks import FLOATING, check_matrix
+from moeroute.runtime.checks import FLOATING, check_flag, check_matrix
 from moeroute.runtime.metadata import Fixed, Flat, Meta, Rows, Slots
 
 _Results = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -39,10 +39,27 @@ def route(
     local_experts: range | None = None,
     capacity: int | None = None,
     align: int = 1,
+    pad_to_capacity: bool = False,
+    priority: bool = False,
 ) -> Route:
-    """`gate` and then `make_plan` on `logits` [T, E], with their options and results, in fewer launches."""
+    """`gate` and then `make_plan` on `logits` [T, E], with their options and results, in fewer launches.
+
+    With `priority`, an expert over `capacity` keeps the slots of the highest weights.
+    """
+    if priority is not False and check_flag("priority", priority):
+        _, experts = check_matrix("logits", logits, FLOATING, "[T, E]")
+        weights, ids = gate(
+            logits, k, scoring=scoring, renormalize=renormalize, scale=scale, bias=bias, groups=groups, mask=mask,
+            expert_ids=expert_ids, dtype=dtype,
+        )  # fmt: skip
+        plan = make_plan(
+            ids, experts, local_experts=local_experts, capacity=capacity, align=align, pad_to_capacity=pad_to_capacity,
+            priority=weights,
+        )  # fmt: skip
+        return Route(weights, ids, plan)
     first, stop = (None, None) if local_experts is None else as_bounds(local_experts)
-    options: tuple[Any, ...] = (capacity is not None, align, first, stop, k, scoring, renormalize, scale, dtype)
+    options: tuple[Any, ...] = (capacity is not None, align, pad_to_capacity, first, stop)
+    options += (k, scoring, renormalize, scale, dtype)
     if groups is not None:
         options += as_groups(groups)
     return _prepare_route(options, logits, bias, mask, expert_ids, capacity)
@@ -53,8 +70,8 @@ def _prepare_route(
     options: tuple[Any, ...], logits: Rows, bias: Fixed | None, mask: Flat | None, replay: Slots | None
 ) -> Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None, int | None], Route]:
     _, experts = check_matrix("logits", logits, FLOATING, "[T, E]")
-    gating = check_gate(options[4:], logits, bias, mask, replay)
-    planning = plan_spec(experts, *options[:4])
+    gating = check_gate(options[5:], logits, bias, mask, replay)
+    planning = plan_spec(experts, *options[:5])
     as_route, as_plan = maker(Route), maker(Plan)
     k, has_extras = gating.k, not (bias is None and mask is None and replay is None)
     choose = _route.prepare(_RouteSpec(gating, planning), logits, bias if replay is None else None, mask, replay)

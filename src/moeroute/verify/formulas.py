@@ -76,6 +76,13 @@ def gate(
     return Choice((weights * scale).where(valid, 0), ids.where(valid, -1).int())
 
 
+def choice_from_map(routing_map: Tensor, k: int, probs: Tensor | None = None) -> Choice:
+    chosen = [[expert for expert, is_set in enumerate(row) if is_set] + [-1] * k for row in routing_map.tolist()]
+    ids = torch.tensor([row[:k] for row in chosen], dtype=torch.int64, device=routing_map.device).view(-1, k)
+    weights = torch.ones_like(ids) if probs is None else probs.gather(1, ids.clamp(min=0))
+    return Choice(weights.double().where(ids >= 0, 0), ids.int())
+
+
 def make_plan(
     expert_ids: Tensor,
     num_experts: int,
@@ -83,18 +90,22 @@ def make_plan(
     local_experts: range | None = None,
     capacity: int | None = None,
     align: int = 1,
+    pad_to_capacity: bool = False,
+    priority: Tensor | None = None,
 ) -> Plan:
     """The trimmed plan."""
     queues: dict[int, list[int]] = {e: [] for e in (range(num_experts) if local_experts is None else local_experts)}
-    for slot, expert in enumerate(expert_ids.flatten().tolist()):
+    slots = list(enumerate(expert_ids.flatten().tolist()))
+    for slot, expert in slots if priority is None else map(slots.__getitem__, ranked(priority.flatten()).tolist()):
         if expert in queues and len(queues[expert]) != capacity:
             queues[expert].append(slot)
     slot_to_row, offsets = [-1] * expert_ids.numel(), []
     row_to_slot: list[int] = []
     for queue in queues.values():
+        queue.sort()
         for row, slot in enumerate(queue, len(row_to_slot)):
             slot_to_row[slot] = row
-        row_to_slot += queue + [-1] * (-len(queue) % align)
+        row_to_slot += queue + [-1] * ((capacity or 0) - len(queue) if pad_to_capacity else -len(queue) % align)
         offsets.append(len(row_to_slot))
     fields = (slot_to_row, row_to_slot, [len(queue) for queue in queues.values()], offsets)
     first, *rest = (expert_ids.new_tensor(field, dtype=torch.int32) for field in fields)
@@ -188,7 +199,13 @@ def load_balancing_terms(logits: Tensor, expert_ids: Tensor, *, scoring: str = "
     return experts * (shares @ load).where(real, 0) / (load.sum() * real.sum()).clamp(min=1)
 
 
-def load_balancing_loss(logits: Tensor, expert_ids: Tensor, *, scoring: str = "softmax") -> Tensor:
+def load_balancing_loss(
+    logits: Tensor, expert_ids: Tensor, *, scoring: str = "softmax", per_sequence: bool = False
+) -> Tensor:
+    if per_sequence:
+        sequences = zip(logits[None].flatten(0, -3), expert_ids[None].flatten(0, -3), strict=True)
+        losses = [load_balancing_loss(x, ids, scoring=scoring) for x, ids in sequences if (ids != -1).any()]
+        return sum(losses, logits.new_zeros((), dtype=torch.float64)) / max(len(losses), 1)
     return load_balancing_terms(logits, expert_ids, scoring=scoring).sum()
 
 

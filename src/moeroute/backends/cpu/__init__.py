@@ -8,7 +8,8 @@ from moeroute.backends.cpu.gemm.forward import gemm
 from moeroute.backends.cpu.routing.gate import gate, gate_backward
 from moeroute.backends.cpu.routing.loss import router_loss, router_loss_backward
 from moeroute.backends.cpu.routing.permute import permute
-from moeroute.backends.cpu.routing.plan import count_slots, invert_index, make_plan, route, sort_slots
+from moeroute.backends.cpu.routing.plan import count_slots, invert_index, keep_highest, make_plan, route, sort_slots
+from moeroute.backends.cpu.routing.routing_map import fill_experts, read_map, spread
 from moeroute.backends.cpu.routing.unpermute import unpermute, unpermute_backward
 from moeroute.runtime.memory import allocator
 
@@ -16,17 +17,21 @@ __all__ = [
     "activation_backward",
     "allocator",
     "count_slots",
+    "fill_experts",
     "gate",
     "gate_backward",
     "gemm",
     "invert_index",
+    "keep_highest",
     "make_plan",
     "outer",
     "permute",
+    "read_map",
     "route",
     "router_loss",
     "router_loss_backward",
     "sort_slots",
+    "spread",
     "unpermute",
     "unpermute_backward",
 ]

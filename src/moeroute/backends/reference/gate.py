@@ -75,15 +75,15 @@ def _choose(spec: GateSpec, logits: Tensor, scores: Tensor, bias: Tensor | None)
         ratings = ratings + bias
     keys = logits if bias is None else ratings
     if spec.groups == 1:
-        return _best(keys, spec.k)
+        return best(keys, spec.k)
     size = logits.shape[1] // spec.groups
     group_ratings = ratings.unflatten(1, (spec.groups, size)).topk(spec.group_top).values.sum(-1)
-    kept = _best(group_ratings, spec.kept_groups).sort().values
+    kept = best(group_ratings, spec.kept_groups).sort().values
     candidates = (kept[:, :, None] * size + torch.arange(size, device=logits.device)).flatten(1)
-    return candidates.gather(1, _best(keys.gather(1, candidates), spec.k))
+    return candidates.gather(1, best(keys.gather(1, candidates), spec.k))
 
 
-def _best(keys: Tensor, count: int) -> Tensor:
+def best(keys: Tensor, count: int) -> Tensor:
     # CUDA's radix sort orders by bits, so give every NaN one sign and every zero one sign.
     canonical = (keys + 0.0).masked_fill(keys.isnan(), torch.nan)
     return canonical.argsort(dim=-1, descending=True, stable=True)[:, :count]

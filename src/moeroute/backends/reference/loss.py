@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moeroute.backends.protocol import RENORMALIZE_EPSILON, LossBackwardLaunch, LossLaunch, LossSpec
+from moeroute.backends.reference.indexing import locate
 from moeroute.backends.reference.launch import launch_of
 from moeroute.backends.reference.scores import all_scores, scores_backward, widest_float
 from moeroute.runtime.metadata import Flat, Rows, Slots
@@ -19,7 +20,7 @@ def router_loss_backward(spec: LossSpec, logits: Rows, ids: Slots | None, mask: 
 
 def _loss(
     spec: LossSpec,
-    tokens: int,
+    length: int,
     logits: Tensor,
     ids: Tensor | None,
     mask: Tensor | None,
@@ -27,23 +28,25 @@ def _loss(
     loss: Tensor,
     factor: Tensor,
 ) -> None:
-    logits = logits.to(widest_float(logits))
-    if load is None:
+    logits, real = _by_sequence(factor.shape[0], length, logits, ids, mask)
+    counts = real.sum(1, dtype=logits.dtype)
+    share = 1 / (counts.clamp(min=1) * counts.count_nonzero().clamp(min=1))
+    if ids is None or load is None:
         terms = logits.logsumexp(-1).square()
     else:
+        sequences, experts = load.shape
+        buckets, _ = locate(0, experts, ids.view(sequences, length * spec.k))
+        load.copy_(buckets.new_zeros(sequences, experts + 1).scatter_add_(1, buckets, torch.ones_like(buckets))[:, :-1])
         scores = all_scores(logits, spec.scoring)
-        terms = (scores * load).sum(-1) / (scores.sum(-1) + RENORMALIZE_EPSILON)
-    real = _real_tokens(logits, ids, mask)
-    share = real.sum(dtype=terms.dtype).clamp_(min=1).reciprocal_()
-    if load is not None:
-        share *= load.shape[0] / load.sum(dtype=terms.dtype).clamp_(min=1)
+        terms = (scores * load[:, None]).sum(-1) / (scores.sum(-1) + RENORMALIZE_EPSILON)
+        share *= experts / load.sum(1, dtype=terms.dtype).clamp_(min=1)
     factor.copy_(share)
-    loss.copy_(terms.where(real, 0).sum() * share)
+    loss.copy_((terms.where(real, 0).sum(1) * share).sum())
 
 
 def _loss_backward(
     spec: LossSpec,
-    tokens: int,
+    length: int,
     logits: Tensor,
     ids: Tensor | None,
     mask: Tensor | None,
@@ -52,18 +55,22 @@ def _loss_backward(
     grad: Tensor,
     grad_logits: Tensor,
 ) -> None:
-    logits = logits.to(widest_float(logits))
+    logits, real = _by_sequence(factor.shape[0], length, logits, ids, mask)
     scores = all_scores(logits, spec.scoring)
     if load is None:
         result = 2 * logits.logsumexp(-1, keepdim=True) * scores
     else:
         total = scores.sum(-1, keepdim=True) + RENORMALIZE_EPSILON
-        centre = (scores * load).sum(-1, keepdim=True) / total
-        result = scores_backward((load - centre) / total, logits, scores, spec.scoring)
-    grad_logits.copy_((result * factor * grad).where(_real_tokens(logits, ids, mask)[..., None], 0))
+        centre = (scores * load[:, None]).sum(-1, keepdim=True) / total
+        result = scores_backward((load[:, None] - centre) / total, logits, scores, spec.scoring)
+    grad_logits.view_as(logits).copy_((result * factor[:, None, None] * grad).where(real[..., None], 0))
 
 
-def _real_tokens(logits: Tensor, ids: Tensor | None, mask: Tensor | None) -> Tensor:
+def _by_sequence(
+    sequences: int, length: int, logits: Tensor, ids: Tensor | None, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The widened logits [B, S, E], and which tokens are real."""
     if ids is not None:
-        return (ids != -1).any(-1)
-    return logits.new_ones(logits.shape[:-1], dtype=torch.bool) if mask is None else mask
+        mask = (ids != -1).any(-1)
+    real = logits.new_ones(logits.shape[:-1], dtype=torch.bool) if mask is None else mask
+    return logits.to(widest_float(logits)).reshape(sequences, length, logits.shape[-1]), real.view(sequences, length)

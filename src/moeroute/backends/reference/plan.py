@@ -9,12 +9,13 @@ from moeroute.backends.protocol import (
     GateInputs,
     GateSpec,
     InvertIndexLaunch,
+    KeepHighestLaunch,
     PlanLaunch,
     PlanSpec,
     RouteLaunch,
     SortLaunch,
 )
-from moeroute.backends.reference.gate import gate
+from moeroute.backends.reference.gate import best, gate
 from moeroute.backends.reference.indexing import locate
 from moeroute.backends.reference.launch import launch_of
 from moeroute.runtime.metadata import Flat, Slots
@@ -22,6 +23,10 @@ from moeroute.runtime.metadata import Flat, Slots
 
 def make_plan(spec: PlanSpec, ids: Slots) -> PlanLaunch:
     return launch_of(_make_plan, spec)
+
+
+def keep_highest(experts: int, priority: Slots) -> KeepHighestLaunch:
+    return launch_of(_keep_highest, experts)
 
 
 def route(gating: GateSpec, planning: PlanSpec, inputs: GateInputs) -> RouteLaunch:
@@ -57,6 +62,8 @@ def _make_plan(
     kept = sizes.clamp(max=capacity)
     kept[-1:].zero_()
     padded = (kept + spec.align - 1) // spec.align * spec.align
+    if spec.pads_to_capacity:
+        padded[:-1] = capacity
     ends = padded.cumsum(0)
     place = torch.arange(slot.shape[0], device=ids.device) - (sizes.cumsum(0) - sizes)[bucket]
     row = ((ends - padded)[bucket] + place).where(place < kept[bucket], rows)
@@ -64,6 +71,20 @@ def _make_plan(
     row_to_slot.copy_(slot.new_full((rows + 1,), -1).scatter_(0, row, slot)[:rows])
     counts.copy_(kept[:-1])
     offsets.copy_(ends[:-1])
+
+
+def _keep_highest(
+    experts: int, capacity: int, priority: Tensor, row_to_slot: Tensor, offsets: Tensor, ids: Tensor
+) -> None:
+    slots = ids.numel()
+    row = torch.arange(slots, dtype=torch.int32, device=ids.device)
+    expert = torch.searchsorted(offsets, row, right=True)  # Rows past the last run form one more.
+    by_priority = best(priority.flatten()[row_to_slot][None], slots)[0]
+    order = by_priority[expert[by_priority].argsort(stable=True)]
+    is_kept = (row - torch.nn.functional.pad(offsets, (1, 0))[expert] < capacity) & (expert < experts)
+    result = torch.nn.functional.pad(ids.view(-1), (0, 1))  # A row that holds no slot writes to the last.
+    result[row_to_slot[order]] = expert.where(is_kept, -1).int()
+    ids.view(-1).copy_(result[:slots])
 
 
 def _count_slots(running: bool, ids: Tensor, counts: Tensor) -> None:

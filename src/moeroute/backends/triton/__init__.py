@@ -9,7 +9,9 @@ from moeroute.backends.triton.routing.invert_index import invert_index
 from moeroute.backends.triton.routing.loss import router_loss, router_loss_backward
 from moeroute.backends.triton.routing.permute import permute
 from moeroute.backends.triton.routing.plan import make_plan
+from moeroute.backends.triton.routing.priority import keep_highest
 from moeroute.backends.triton.routing.route import route
+from moeroute.backends.triton.routing.routing_map import fill_experts, read_map, spread
 from moeroute.backends.triton.routing.sort import sort_slots
 from moeroute.backends.triton.routing.unpermute import unpermute
 from moeroute.backends.triton.routing.unpermute_backward import unpermute_backward
@@ -19,17 +21,21 @@ __all__ = [
     "activation_backward",
     "allocator",
     "count_slots",
+    "fill_experts",
     "gate",
     "gate_backward",
     "gemm",
     "invert_index",
+    "keep_highest",
     "make_plan",
     "outer",
     "permute",
+    "read_map",
     "route",
     "router_loss",
     "router_loss_backward",
     "sort_slots",
+    "spread",
     "unpermute",
     "unpermute_backward",
 ]

@@ -13,25 +13,24 @@ _LOGITS_PER_THREAD = 4096
 _TOKEN_OVERHEAD = 64
 
 
-def _bind(spec: LossSpec, logits: Rows, ids: Slots | None, outputs: str, **absent: None) -> Callable[..., None]:
+def _bind(spec: LossSpec, logits: Rows, ids: Slots | None, given: str) -> Callable[..., None]:
     return Kernel("routing.kernels.loss", logits.dtype, spec.scoring).bind(
-        f"logits ids mask loads {outputs}",
-        "tokens",
+        f"logits ids mask all_loads {given}",
+        "sequences length",
         stride=logits.row_stride,
         experts=logits.shape[-1],
         itemsize=0 if ids is None else ids.itemsize,
         k=spec.k,
-        **absent,
+        **{name: None for name in ("terms", "result", "factor", "grad", "grad_logits") if name not in given.split()},
     )
 
 
 def router_loss(spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | None) -> LossLaunch:
-    rate = _bind(spec, logits, ids, "terms", result=None, factor=None, grad=None, grad_logits=None)
-    average = _bind(spec, logits, ids, "terms result factor", grad=None, grad_logits=None)
+    count, rate, average = (_bind(spec, logits, ids, given) for given in ("", "terms", "terms result factor"))
     work, new_terms = logits.shape[-1] + _TOKEN_OVERHEAD, allocator(CPU, float64)
 
     def launch(
-        tokens: int,
+        length: int,
         logits: Tensor,
         ids: Tensor | None,
         mask: Tensor | None,
@@ -39,19 +38,21 @@ def router_loss(spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | No
         loss: Tensor,
         factor: Tensor,
     ) -> None:
-        terms = new_terms(tokens)
-        rate(parts(tokens * work, _LOGITS_PER_THREAD), logits, ids, mask, load, terms, tokens)
-        average(1, logits, ids, mask, load, terms, loss, factor, tokens)
+        sequences = factor.numel()
+        terms, threads = new_terms(sequences * length), parts(sequences * length * work, _LOGITS_PER_THREAD)
+        if load is not None:
+            count(threads if sequences >= threads else 1, logits, ids, mask, load, sequences, length)
+        rate(threads, logits, ids, mask, load, terms, sequences, length)
+        average(1, logits, ids, mask, load, terms, loss, factor, sequences, length)
 
     return launch
 
 
 def router_loss_backward(spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | None) -> LossBackwardLaunch:
-    kernel = _bind(spec, logits, ids, "factor grad grad_logits", terms=None, result=None)
-    work = logits.shape[-1] + _TOKEN_OVERHEAD
+    kernel, work = _bind(spec, logits, ids, "factor grad grad_logits"), logits.shape[-1] + _TOKEN_OVERHEAD
 
     def launch(
-        tokens: int,
+        length: int,
         logits: Tensor,
         ids: Tensor | None,
         mask: Tensor | None,
@@ -60,6 +61,8 @@ def router_loss_backward(spec: LossSpec, logits: Rows, ids: Slots | None, mask: 
         grad: Tensor,
         grad_logits: Tensor,
     ) -> None:
-        kernel(parts(tokens * work, _LOGITS_PER_THREAD), logits, ids, mask, load, factor, grad, grad_logits, tokens)
+        sequences = factor.numel()
+        threads = parts(sequences * length * work, _LOGITS_PER_THREAD)
+        kernel(threads, logits, ids, mask, load, factor, grad, grad_logits, sequences, length)
 
     return launch

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, int32, uint8
 
 from moeroute.backends import unfused
-from moeroute.backends.cpu.launch import CPU, Kernel, parts
+from moeroute.backends.cpu.launch import CPU, FLOAT_CODES, Kernel, parts
 from moeroute.backends.cpu.limits import COUNT, LINE, PLACE, SCAN, STACK_WORKSPACE
 from moeroute.backends.cpu.routing.gate import gate
 from moeroute.backends.protocol import (
@@ -13,6 +13,7 @@ from moeroute.backends.protocol import (
     GateInputs,
     GateSpec,
     InvertIndexLaunch,
+    KeepHighestLaunch,
     PlanLaunch,
     PlanSpec,
     RouteLaunch,
@@ -28,6 +29,19 @@ Maybe = Tensor | None
 
 def make_plan(spec: PlanSpec, ids: Slots) -> PlanLaunch:
     return _counting_sort(COUNT | SCAN | PLACE, spec, ids)
+
+
+def keep_highest(experts: int, priority: Slots) -> KeepHighestLaunch:
+    kernel = Kernel("routing.kernels.priority").bind(
+        "priority row_to_slot offsets keys ids", "capacity", code=FLOAT_CODES[priority.dtype], experts=experts
+    )
+    new_keys = allocator(CPU, int32)
+
+    def launch(capacity: int, priority: Tensor, row_to_slot: Tensor, offsets: Tensor, ids: Tensor) -> None:
+        slots = ids.numel()
+        kernel(parts(slots, _SLOTS_PER_THREAD), priority, row_to_slot, offsets, new_keys(slots), ids, capacity)
+
+    return launch
 
 
 def route(gating: GateSpec, planning: PlanSpec, inputs: GateInputs) -> RouteLaunch:
@@ -51,6 +65,7 @@ def _counting_sort(phases: int, spec: PlanSpec, ids: Slots) -> Callable[..., Non
         first_expert=spec.first_expert,
         experts=spec.experts,
         align=spec.align,
+        pads_to_capacity=spec.pads_to_capacity,
     )
 
     def launch(

@@ -1,5 +1,7 @@
 """How many slots name each expert."""
 
+from collections.abc import Callable
+
 import triton.language as tl
 from torch import Tensor, int32
 
@@ -18,14 +20,17 @@ def _count(
     ids: tl.tensor,
     counts: tl.tensor,
     slots: tl.int32,
+    blocks: tl.int32,
     experts: tl.int32,
     SLOTS: tl.constexpr,
     BINS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """Each sequence has `slots` ids, `blocks` programs and a row of `counts`."""
     await_inputs(OVERLAP)
-    slot = block_of(tl.program_id(0), SLOTS)
-    expert, valid = locate(ids + slot, slot < slots, 0, experts)
+    sequence, slot = (tl.program_id(0) // blocks).to(tl.int64), block_of(tl.program_id(0) % blocks, SLOTS)
+    expert, valid = locate(ids + sequence * slots + slot, slot < slots, 0, experts)
+    counts += sequence * experts
     if BINS is None:
         tl.atomic_add(counts + expert, 1, valid, sem="relaxed")
     else:  # Additions to a few counters would queue up, so add up this program's first.
@@ -33,14 +38,24 @@ def _count(
         tl.atomic_add(counts + tl.arange(0, BINS), found, found > 0, sem="relaxed")
 
 
-def count_slots(experts: int, running: bool, ids: Flat) -> CountLaunch:
+def count_by_sequence(experts: int, ids: Flat) -> Callable[[int, int, Tensor, Tensor], None]:
+    """The launch takes the number of sequences, the slots of each, the ids and `counts` [sequences, E]."""
     run = _count.variant(4, SLOTS=_COUNTED_SLOTS, BINS=bins_for(experts) if experts <= MAX_BINS else None).bind(
-        ids.device, "slots ids counts", ids=ids, counts=int32, experts=experts
+        ids.device, "slots blocks ids counts", ids=ids, counts=int32, experts=experts
     )
 
+    def launch(sequences: int, slots: int, ids: Tensor, counts: Tensor) -> None:
+        blocks = -(-slots // _COUNTED_SLOTS)
+        run(sequences * blocks, slots, blocks, ids, counts.zero_())
+
+    return launch
+
+
+def count_slots(experts: int, running: bool, ids: Flat) -> CountLaunch:
+    count = count_by_sequence(experts, ids)
+
     def launch(ids: Tensor, counts: Tensor) -> None:
-        slots = ids.numel()
-        run(-(-slots // _COUNTED_SLOTS), slots, ids, counts.zero_())
+        count(1, ids.numel(), ids, counts)
         if running:
             counts.cumsum_(0)
 

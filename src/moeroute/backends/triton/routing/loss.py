@@ -11,12 +11,14 @@ from moeroute.backends.triton.indexing import block_of
 from moeroute.backends.triton.kernel import Kernel
 from moeroute.backends.triton.launch import Launch
 from moeroute.backends.triton.overlap import await_inputs
+from moeroute.backends.triton.routing.count import count_by_sequence
 from moeroute.backends.triton.routing.scores import RENORMALIZE_EPSILON, load_logits, raw_score, scan_max, slope
 from moeroute.backends.triton.target import power_of_two, vector_width
 from moeroute.runtime.memory import allocator
 from moeroute.runtime.metadata import Flat, Rows, Slots
 
 _TILE = tl.constexpr(1024)
+_AVERAGED_SEQUENCES = 16
 
 
 @Kernel
@@ -29,7 +31,7 @@ def _token_terms(
     factor: tl.tensor,
     grad: tl.tensor,
     grad_logits: tl.tensor,
-    count: tl.int32,
+    length: tl.int32,
     stride: tl.int64,
     SCORING: tl.constexpr,
     K: tl.constexpr,
@@ -40,12 +42,14 @@ def _token_terms(
 ) -> None:
     """Write this program's sum of terms and number of real tokens or, with `grad`, the gradient."""
     await_inputs(OVERLAP)
-    token = block_of(tl.program_id(0), TOKENS)[:, None]
-    exists = token < count
-    rows, real = logits + tl.minimum(token, count - 1) * stride, exists
+    blocks = (length - 1) // TOKENS + 1  # Programs a sequence.
+    sequence, place = (tl.program_id(0) // blocks).to(tl.int64), block_of(tl.program_id(0) % blocks, TOKENS)[:, None]
+    token, exists = sequence * length + tl.minimum(place, length - 1), place < length
+    rows, real = logits + token * stride, exists
     if mask is not None:
         real = tl.load(mask + token, exists, other=0) != 0
     if load is not None:
+        load += sequence * EXPERTS
         real = token < 0
         for j in range(K):
             real |= tl.load(ids + token * K + j, exists, other=-1) != -1
@@ -66,7 +70,7 @@ def _token_terms(
         tl.store(partials + 2 * tl.program_id(0).to(tl.int64), tl.sum(tl.where(real, terms, 0.0)))
         tl.store(partials + 2 * tl.program_id(0).to(tl.int64) + 1, tl.sum(real.to(tl.float64)))
     else:
-        scale = tl.load(grad) * tl.load(factor) / row_sum
+        scale = tl.load(grad) * tl.load(factor + sequence) / row_sum
         for first in range(0, EXPERTS, BLOCK):
             expert = first + tl.arange(0, BLOCK)[None, :]
             x = load_logits(rows, expert, expert < EXPERTS)
@@ -77,13 +81,15 @@ def _token_terms(
 
 
 @triton.jit
-def _sum_every(values: tl.tensor, step: tl.constexpr, count: tl.tensor) -> tl.tensor:
-    sums, first = tl.zeros((_TILE,), tl.float64), 0
-    while first < count:
-        position = first + tl.arange(0, _TILE).to(tl.int64)
-        sums += tl.load(values + step * position, position < count, other=0)
-        first += _TILE
-    return tl.sum(sums)
+def _sum_rows(values: tl.tensor, step: tl.constexpr, row: tl.tensor, rows: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """The sums of some rows, given as a column, of a matrix whose elements are `step` apart."""
+    COLUMNS: tl.constexpr = _TILE // row.shape[0]
+    sums, first = tl.zeros((row.shape[0], COLUMNS), tl.float64), 0
+    while first < width:
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        sums += tl.load(values + step * (row.to(tl.int64) * width + column), (row < rows) & (column < width), other=0)
+        first += COLUMNS
+    return tl.sum(sums, 1, keep_dims=True)
 
 
 @Kernel
@@ -92,16 +98,29 @@ def _average(
     load: tl.tensor,
     loss: tl.tensor,
     factor: tl.tensor,
-    programs: tl.int32,
+    sequences: tl.int32,
+    blocks: tl.int32,
     experts: tl.int32,
+    SEQUENCES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """Over each sequence's real tokens, and then over the sequences that have any."""
     await_inputs(OVERLAP)
-    share = 1 / tl.maximum(_sum_every(partials + 1, 2, programs), 1)
-    if load is not None:
-        share *= experts / tl.maximum(_sum_every(load, 1, experts), 1)
-    tl.store(loss, _sum_every(partials, 2, programs) * share)
-    tl.store(factor, share)
+    occupied, first = 0, 0
+    while first < tl.where(sequences > 1, sequences, 0):  # One sequence needs no counting.
+        sequence = first + tl.arange(0, SEQUENCES)[:, None]
+        occupied += tl.sum((_sum_rows(partials + 1, 2, sequence, sequences, blocks) > 0).to(tl.int32))
+        first += SEQUENCES
+    means, first = tl.zeros((SEQUENCES, 1), tl.float64), 0
+    while first < sequences:
+        sequence = first + tl.arange(0, SEQUENCES)[:, None]
+        share = 1 / (tl.maximum(_sum_rows(partials + 1, 2, sequence, sequences, blocks), 1) * tl.maximum(occupied, 1))
+        if load is not None:
+            share *= experts / tl.maximum(_sum_rows(load, 1, sequence, sequences, experts), 1)
+        means += _sum_rows(partials, 2, sequence, sequences, blocks) * share
+        tl.store(factor + sequence, share, sequence < sequences)
+        first += SEQUENCES
+    tl.store(loss, tl.sum(means))
 
 
 def _bind_terms(
@@ -115,7 +134,7 @@ def _bind_terms(
     multiples = dict.fromkeys(("logits", "grad_logits", "stride"), vector)
     run = _token_terms.variant(4, multiples, SCORING=spec.scoring, **shape).bind(
         logits.device,
-        "count logits ids mask load " + ("factor grad grad_logits" if backward else "partials"),
+        "length logits ids mask load " + ("factor grad grad_logits" if backward else "partials"),
         logits=logits,
         ids=ids,
         mask=mask,
@@ -131,9 +150,9 @@ def _bind_terms(
 
 def router_loss(spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | None) -> LossLaunch:
     token_terms, tile_tokens = _bind_terms(spec, logits, ids, mask, backward=False)
-    average = _average.variant(8).bind(
+    average = _average.variant(8, SEQUENCES=_AVERAGED_SEQUENCES if spec.per_sequence else 1).bind(
         logits.device,
-        "programs partials load loss factor",
+        "sequences blocks partials load loss factor",
         partials=torch.float64,
         load=None if ids is None else int32,
         loss=torch.float32,
@@ -141,9 +160,10 @@ def router_loss(spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | No
         experts=logits.shape[-1],
     )
     new_partials = allocator(logits.device, torch.float64, 2)
+    count = None if ids is None else count_by_sequence(logits.shape[-1], ids)
 
     def launch(
-        tokens: int,
+        length: int,
         logits: Tensor,
         ids: Tensor | None,
         mask: Tensor | None,
@@ -151,10 +171,12 @@ def router_loss(spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | No
         loss: Tensor,
         factor: Tensor,
     ) -> None:
-        programs = -(-tokens // tile_tokens)
-        partials = new_partials(programs)
-        token_terms(programs, tokens, logits, ids, mask, load, partials)
-        average(1, programs, partials, load, loss, factor)
+        sequences, blocks = factor.numel(), -(-length // tile_tokens)
+        if count is not None and ids is not None and load is not None:
+            count(sequences, length * spec.k, ids, load)
+        partials = new_partials(sequences * blocks)
+        token_terms(sequences * blocks, length, logits, ids, mask, load, partials)
+        average(1, sequences, blocks, partials, load, loss, factor)
 
     return launch
 
@@ -163,7 +185,7 @@ def router_loss_backward(spec: LossSpec, logits: Rows, ids: Slots | None, mask: 
     run, tile_tokens = _bind_terms(spec, logits, ids, mask, backward=True)
 
     def launch(
-        tokens: int,
+        length: int,
         logits: Tensor,
         ids: Tensor | None,
         mask: Tensor | None,
@@ -172,6 +194,6 @@ def router_loss_backward(spec: LossSpec, logits: Rows, ids: Slots | None, mask: 
         grad: Tensor,
         grad_logits: Tensor,
     ) -> None:
-        run(-(-tokens // tile_tokens), tokens, logits, ids, mask, load, factor, grad, grad_logits)
+        run(factor.numel() * -(-length // tile_tokens), length, logits, ids, mask, load, factor, grad, grad_logits)
 
     return launch

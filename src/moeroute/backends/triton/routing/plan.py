@@ -66,12 +66,14 @@ def clear_rows(row_to_slot: tl.tensor, rows: tl.tensor, SIZE: tl.constexpr) -> N
 
 
 @triton.jit
-def lay_out(totals: tl.tensor, capacity: tl.tensor, align: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def lay_out(
+    totals: tl.tensor, capacity: tl.tensor, align: tl.tensor, pads_to_capacity: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """From the slots that each expert is offered: those it keeps, and the start and the end of its padded run."""
     kept = tl.minimum(totals, capacity)
-    padded = kept
+    padded = tl.maximum(kept, capacity * pads_to_capacity)
     if align > 1:
-        padded = tl.where(kept > 0, ((kept - 1) // align + 1) * align, 0)
+        padded = tl.where(padded > 0, ((padded - 1) // align + 1) * align, 0)
     ends = tl.cumsum(padded, 0)
     return kept, ends - padded, ends
 
@@ -162,6 +164,7 @@ def _place(
     experts: tl.int32,
     capacity: tl.int32,
     align: tl.int32,
+    pads_to_capacity: tl.int32,
     TILE: tl.constexpr,
     BINS: tl.constexpr,
     UNSCANNED_TILES: tl.constexpr,
@@ -188,7 +191,7 @@ def _place(
         else:
             above = tl.load(table + tile.to(tl.int64) * experts + column, real, other=0)
             totals = tl.load(table + tiles.to(tl.int64) * experts + column, real, other=0)
-        kept, starts, ends = lay_out(totals, capacity, align)
+        kept, starts, ends = lay_out(totals, capacity, align, pads_to_capacity)
         start = tl.where(expert >= first, used + tl.gather(starts, expert & (BINS - 1), 0), start)
         earlier = tl.where(expert >= first, tl.gather(above, expert & (BINS - 1), 0), earlier)
         tl.store(counts + column, kept, column < tl.where(tile == 0, experts, 0))
@@ -251,6 +254,7 @@ def _plan_by_tiles(spec: PlanSpec, ids: Slots) -> PlanLaunch:
             ids=ids,
             table=int32,
             align=spec.align,
+            pads_to_capacity=int(spec.pads_to_capacity),
             **plan_arguments(spec),
         )
         for unscanned in (_FEW_TILES, 0)
@@ -263,7 +267,7 @@ def _plan_by_tiles(spec: PlanSpec, ids: Slots) -> PlanLaunch:
         slots, place = ids.numel(), place_unscanned
         tiles = -(-slots // tile)
         table = new_table(tiles + 1)
-        sort_tiles(tiles, slots, row_to_slot.shape[0], ids, table, slot_to_row, row_to_slot)
+        sort_tiles(tiles or 1, slots, row_to_slot.shape[0], ids, table, slot_to_row, row_to_slot)
         if tiles > _FEW_TILES or experts > MAX_BINS:
             scan_tiles(scanning_programs, tiles, table)
             place = place_scanned

@@ -65,6 +65,7 @@ def _route(
     experts: tl.int32,
     capacity: tl.int32,
     align: tl.int32,
+    pads_to_capacity: tl.int32,
     G: tl.constexpr,
     BINS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -76,7 +77,7 @@ def _route(
     slot, slots, column = tl.arange(0, G.tokens * G.slots), count * G.k, tl.arange(0, BINS)
     expert, local = locate(ids + slot, slot < slots, first_expert, experts)
     expert = tl.where(local, expert, 0)
-    kept, starts, ends = lay_out(tl.histogram(expert, BINS, mask=local), capacity, align)
+    kept, starts, ends = lay_out(tl.histogram(expert, BINS, mask=local), capacity, align, pads_to_capacity)
     tl.store(counts + column, kept, column < experts)
     tl.store(offsets + column, ends, column < experts)
     place = _count_earlier_repeats(ids, slot, slots)
@@ -104,6 +105,7 @@ def route(gating: GateSpec, planning: PlanSpec, inputs: GateInputs) -> RouteLaun
         stride=logits.row_stride,
         scale=gating.scale,
         align=planning.align,
+        pads_to_capacity=int(planning.pads_to_capacity),
         **plan_arguments(planning),
     )
 

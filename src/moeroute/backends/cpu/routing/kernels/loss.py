@@ -1,4 +1,4 @@
-"""The load-balancing loss and the z-loss: each token's term, their mean, or the gradient."""
+"""The load-balancing loss and the z-loss: the loads, each token's term, their mean, or the gradient."""
 
 import math
 from collections.abc import Callable
@@ -15,13 +15,47 @@ from moeroute.backends.protocol import RENORMALIZE_EPSILON
 
 
 @inlined
-def _is_real(token: int, ids: int, itemsize: int, k: int, mask: int, balancing: bool) -> bool:
+def _is_real(token: int, padding: Any, balancing: bool) -> bool:
+    ids, itemsize, k, mask = padding
     if not balancing:
         return mask == 0 or read(I8, mask, token) != 0
     slot = token * k
     while slot < (token + 1) * k and read_index(ids, itemsize, slot) == -1:
         slot += 1
     return slot < (token + 1) * k
+
+
+@inlined
+def _count(ids: int, itemsize: int, slots: int, loads: int, experts: int) -> None:
+    fill_bytes(loads, 4 * experts, 0)
+    for slot in range(slots):
+        expert = read_index(ids, itemsize, slot)
+        if 0 <= expert < experts:
+            write(I32, loads, expert, read(I32, loads, expert) + 1)
+
+
+@inlined
+def _average(
+    terms: int, sequences: int, length: int, padding: Any, loads: int, experts: int, result: int, factor: int
+) -> None:
+    """Over each sequence's real tokens, and then over the sequences that have any."""
+    occupied, mean = 0, 0.0
+    for sequence in range(sequences):
+        for token in range(sequence * length, (sequence + 1) * length):
+            if _is_real(token, padding, loads != 0):
+                occupied += 1
+                break
+    for sequence in range(sequences):
+        real, summed, slots = 0, 0.0, 0
+        for token in range(sequence * length, (sequence + 1) * length):
+            if _is_real(token, padding, loads != 0):
+                real, summed = real + 1, summed + read(F64, terms, token)
+        for expert in range(experts if loads else 0):
+            slots += read(I32, loads, sequence * experts + expert)
+        share = (experts / max(slots, 1) if loads else 1.0) / max(real * occupied, 1)
+        write(F32, factor, sequence, share)
+        mean += summed * share
+    write(F32, result, 0, mean)
 
 
 def build(dtype: str, scoring: str) -> Callable[..., None]:
@@ -55,34 +89,40 @@ def build(dtype: str, scoring: str) -> Callable[..., None]:
         parts: int,
         logits: Pointer,
         stride: int,
-        tokens: int,
+        sequences: int,
+        length: int,
         experts: int,
         ids: OptionalPointer,
         itemsize: int,
         k: int,
         mask: OptionalPointer,
-        loads: OptionalPointer,
+        all_loads: OptionalPointer,
         terms: OptionalPointer,
         result: OptionalPointer,
         factor: OptionalPointer,
         grad: OptionalPointer,
         grad_logits: OptionalPointer,
     ) -> None:
-        """With `result` the terms are averaged; with `grad` the gradient is written; otherwise the terms are."""
+        """Write the mean if there is a `result`; else the `terms`, or with `grad` the gradient; or else the loads."""
         if result:
-            real, summed, slots = 0, 0.0, 0
-            for token in range(tokens):
-                if _is_real(token, ids, itemsize, k, mask, loads != 0):
-                    real, summed = real + 1, summed + read(F64, terms, token)
-            for expert in range(experts if loads else 0):
-                slots += read(I32, loads, expert)
-            share = (experts / max(slots, 1) if loads else 1.0) / max(real, 1)
-            write(F32, result, 0, summed * share)
-            write(F32, factor, 0, share)
+            _average(terms, sequences, length, (ids, itemsize, k, mask), all_loads, experts, result, factor)
             return
+        if all_loads and not terms and not grad:
+            for sequence in range(part * sequences // parts, (part + 1) * sequences // parts):
+                _count(
+                    ids + sequence * length * k * itemsize,
+                    itemsize,
+                    length * k,
+                    all_loads + 4 * sequence * experts,
+                    experts,
+                )
+            return
+        tokens = sequences * length
         for token in range(part * tokens // parts, (part + 1) * tokens // parts):
+            sequence = token // length if sequences > 1 else 0
+            loads = all_loads and all_loads + 4 * sequence * experts
             row, out = logits + token * stride * size, grad_logits + token * experts * size
-            if not _is_real(token, ids, itemsize, k, mask, loads != 0):
+            if not _is_real(token, (ids, itemsize, k, mask), loads != 0):
                 if grad:
                     fill_bytes(out, experts * size, 0)
                 continue
@@ -98,7 +138,7 @@ def build(dtype: str, scoring: str) -> Callable[..., None]:
             if not grad:
                 write(F64, terms, token, centre if loads else centre * centre / 4)
                 continue
-            scale = read(F32, grad, 0) * read(F32, factor, 0) / row_sum
+            scale = read(F32, grad, 0) * read(F32, factor, sequence) / row_sum
             for expert in range(0, experts, 16):
                 store_gradient(out, row, loads, expert, row_max, centre, scale, min(16, experts - expert))
 

@@ -70,6 +70,7 @@ def build(itemsize: int) -> Callable[..., None]:
         experts: int,
         capacity: int,
         align: int,
+        pads_to_capacity: int,
         slot_to_row: OptionalPointer,
         row_to_slot: OptionalPointer,
         rows: int,
@@ -90,7 +91,7 @@ def build(itemsize: int) -> Callable[..., None]:
                     write(I32, table + share * tallies_size, expert, row + kept)
                     kept = min(kept + tally, capacity)
                 write(I32, ends, expert, row + kept)
-                row += kept if align == 1 else (kept + align - 1) // align * align
+                row += capacity if pads_to_capacity else kept if align == 1 else (kept + align - 1) // align * align
                 if counts:
                     write(I32, counts, expert, kept)
                 if offsets:
