@@ -91,6 +91,12 @@ def moving_rows(k, hidden, dtype, inputs, layout="contiguous", zero_tail=True):
     return with_gradients(there_and_back, LAYOUTS[layout](inputs.normal(33, hidden, dtype=dtype)), inputs.normal(33, k))
 
 
+def filling_experts(inputs):
+    routing_map = inputs.flags(1100, 3, share=0.3)
+    options = {"num_out_tokens": 3 * 1050, "drop_and_pad": True}
+    return partial(ascend.npu_moe_token_permute_with_routing_map, inputs.normal(1100, 8), routing_map, **options)
+
+
 def cann_permuting(count, dtype, inputs):
     tokens, ids = inputs.integers(0, 100, count, 2048, dtype=torch.int8), hostile(inputs, 8, count, 3, dtype=dtype)
     return partial(moeroute.moe_token_permute_with_ep, tokens, ids, (5, 50))
@@ -172,6 +178,7 @@ CALLS = {
     "plan by priority": ranking_slots,
     "routing map": partial(reading_map, 256, 8, torch.bool),
     "wide routing map": partial(reading_map, 1501, 5, int64),
+    "experts filled from a map": filling_experts,
     "load": partial(planning, 700, 60, int32, function=moeroute.expert_load),
     "load of many experts": partial(planning, 700, 2304, int64, function=moeroute.expert_load),
     "rows": partial(moving_rows, 8, 2880, bfloat16),

@@ -48,22 +48,30 @@ def moe_gating_top_k_softmax(x: Tensor, finished: Tensor | None = None, k: int =
 def _prepare_gate(
     options: tuple[int], x: Rows, finished: Flat | None
 ) -> Callable[[Tensor, Maybe], tuple[Tensor, Tensor, Tensor]]:
+    spec = check_softmax_gate(options[0], False, x, finished)
+    choose, k = gate_with_rows.prepare(spec, x, finished), spec.k
+    return lambda x, finished: choose(x, finished, check_gate_sizes(k, x, finished))
+
+
+def check_softmax_gate(k: int, renormalize: bool, x: Rows, finished: Flat | None) -> GateSpec:
+    """Validate all that `check_gate_sizes` does not."""
     if len(check_tensor("x", x, FLOATING)) not in (2, 3):
         raise invalid("x", "of shape [N, E] or [B, S, E]", list(x.shape))
     experts = check_logits("x", x)
-    k = check_int("k", options[0], 1, experts if experts < MAX_GATE_K else MAX_GATE_K)
+    k = check_int("k", k, 1, experts if experts < MAX_GATE_K else MAX_GATE_K)
     if finished is not None:
         check_tensor("finished", finished, BOOL, x)
-    choose = gate_with_rows.prepare(GateSpec(k, "softmax", False, 1.0, 1, 1, 1, x.dtype), x, finished)
+    return GateSpec(k, "softmax", renormalize, 1.0, 1, 1, 1, x.dtype)
 
-    def run(x: Tensor, finished: Maybe) -> tuple[Tensor, Tensor, Tensor]:
-        tokens = x.numel() // experts
-        check_count(SLOTS, tokens * k)
-        if finished is not None and finished.shape != x.shape[:-1]:
-            raise wrong_shape("finished", finished, x.shape[:-1])
-        return choose(x, finished, tokens)
 
-    return run
+def check_gate_sizes(k: int, x: Tensor, finished: Maybe) -> int:
+    """Return the number of tokens."""
+    shape = x.shape
+    tokens = shape[0] if len(shape) == 2 else shape[0] * shape[1]
+    check_count(SLOTS, tokens * k)
+    if finished is not None and finished.shape != shape[:-1]:
+        raise wrong_shape("finished", finished, shape[:-1])
+    return tokens
 
 
 def moe_token_permute_with_ep(tokens: Tensor, indices: Tensor, range: Sequence[int] | None) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""torch_npu's names, against float64 formulas."""
+"""torch_npu's gates and its first permutations, against float64 formulas."""
 
 import pytest
 import torch
@@ -6,27 +6,7 @@ import torch
 import moeroute.ascend as torch_npu
 from moeroute import ArgumentError
 from support import Inputs, assert_same_bits, each_dtype
-
-
-def assert_close(actual, expected):
-    """To one rounding, judged against the largest magnitude."""
-    tolerance = max(torch.finfo(actual.dtype).eps, 2e-6) * expected.abs().max().item()
-    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=tolerance)
-
-
-def leaves(*tensors):
-    return [x.requires_grad_() for x in tensors], [x.detach().double().requires_grad_() for x in tensors]
-
-
-def assert_same_function(result, tensors, expected, wide_tensors):
-    assert_close(result, expected)
-    incoming = torch.linspace(-1, 2, result.numel(), device=result.device).view_as(result).to(result.dtype)
-    grads = (
-        torch.autograd.grad(result, tensors, incoming),
-        torch.autograd.grad(expected, wide_tensors, incoming.double()),
-    )
-    for pair in zip(*grads, strict=True):
-        assert_close(*pair)
+from support.functions import assert_close, assert_same_function, leaves
 
 
 def test_the_whole_chain_is_a_dense_moe(inputs):
@@ -73,6 +53,45 @@ def test_gating_top_k_keeps_the_type_and_gives_no_scores_by_default(inputs):
     y, ids, scores = torch_npu.npu_moe_gating_top_k(inputs.tensor([[0, 0, 0, 0]], torch.bfloat16), 2)
     assert (y.dtype, y.tolist(), ids.tolist()) == (torch.bfloat16, [[0.25, 0.25]], [[0, 1]])
     assert (scores.dtype, scores.numel()) == (torch.float32, 0)
+
+
+@pytest.mark.parametrize("renorm", [0, 1])
+def test_the_second_softmax_gate(inputs, renorm):
+    (x,), (wide,) = leaves(inputs.normal(2, 5, 6))
+    finished = inputs.flags(2, 5)
+    y, ids, softmax = torch_npu.npu_moe_gating_top_k_softmax_v2(
+        x, k=3, finished=finished, renorm=renorm, output_softmax=True
+    )
+    best, order = wide.topk(3)
+    assert_same_bits(ids, order.masked_fill(finished[..., None], 6).int())
+    assert_same_function(y, [x], best.softmax(-1) if renorm else wide.softmax(-1).gather(-1, order), [wide])
+    assert softmax.dtype == torch.float32
+    assert_close(softmax, wide.new_empty(0) if renorm else wide.softmax(-1))
+
+
+def test_a_table_can_choose_and_a_token_that_it_lacks_gets_no_expert(inputs):
+    (x,), (wide,) = leaves(inputs.normal(4, 6))
+    table, input_ids = inputs.tensor([[5, 0], [1, 2], [4, 3]]), inputs.tensor([2, 0, 3, -1])
+    y, ids, _ = torch_npu.npu_moe_gating_top_k(x, 2, input_ids=input_ids, tid2eid=table, renorm=1)
+    assert ids.tolist() == [[4, 3], [5, 0], [-1, -1], [-1, -1]]
+    assert_same_function(y, [x], wide.gather(1, ids.long().clamp(min=0)).softmax(-1) * (ids >= 0), [wide])
+
+
+def test_none_stands_for_the_default(inputs):
+    x, index = inputs.normal(4, 6), inputs.tensor([2, 0, 1, 3])
+    for function, arguments, names in [
+        (torch_npu.npu_moe_gating_top_k_softmax, [x], "k"),
+        (torch_npu.npu_moe_gating_top_k_softmax_v2, [x], "k renorm output_softmax"),
+        (torch_npu.npu_moe_gating_top_k, [x, 2], "k_group group_count group_select_mode renorm norm_type out_flag"),
+        (torch_npu.npu_moe_finalize_routing, [x, *[None] * 4, index, None], "drop_pad_mode k"),
+        (
+            torch_npu.npu_moe_init_routing_v2,
+            [x, index[:, None]],
+            "active_num expert_num quant_mode active_expert_range",
+        ),
+        (torch_npu.npu_swiglu, [x], "dim"),
+    ]:
+        assert_same_bits(function(*arguments, **dict.fromkeys(names.split())), function(*arguments))
 
 
 @pytest.mark.parametrize(("num_out_tokens", "kept"), [(None, 12), (0, 12), (5, 5), (99, 12), (-2, 10), (-99, 0)])
@@ -132,6 +151,15 @@ def test_finalize_routing_with_nothing_optional(inputs):
     assert_same_bits(torch_npu.npu_moe_finalize_routing(rows, None, None, None, None, index, None), rows[index])
 
 
+@pytest.mark.parametrize("mode", [0, 2])
+def test_finalize_routing_takes_k_where_there_are_no_scales(inputs, mode):
+    tensors, wide = leaves(inputs.normal(10, 9), inputs.normal(3, 9))
+    index, ids = inputs.integers(0, 10, 5, 2), inputs.integers(0, 3, 5, 2)
+    flat = (index if mode else index.T).flatten()
+    result = torch_npu.npu_moe_finalize_routing(tensors[0], None, None, tensors[1], None, flat, ids, mode, k=2)
+    assert_same_function(result, tensors, (wide[0][index] + wide[1][ids]).sum(1), wide)
+
+
 X, IDS = Inputs("cpu").normal(4, 6), Inputs("cpu").integers(0, 6, 4, 2)
 INDEX = torch.arange(4)
 
@@ -139,7 +167,13 @@ INDEX = torch.arange(4)
 @pytest.mark.parametrize(
     ("name", "call"),
     [
-        ("renorm", lambda: torch_npu.npu_moe_gating_top_k(X, 2, renorm=1)),
+        ("renorm", lambda: torch_npu.npu_moe_gating_top_k(X, 2, renorm=2)),
+        ("renorm", lambda: torch_npu.npu_moe_gating_top_k_softmax_v2(X, renorm=2)),
+        ("finished", lambda: torch_npu.npu_moe_gating_top_k_softmax_v2(X, finished=INDEX[:3] > 0)),
+        ("input_ids", lambda: torch_npu.npu_moe_gating_top_k(X, 2, tid2eid=IDS)),
+        ("tid2eid", lambda: torch_npu.npu_moe_gating_top_k(X, 2, input_ids=INDEX)),
+        ("tid2eid", lambda: torch_npu.npu_moe_gating_top_k(X, 3, input_ids=INDEX, tid2eid=IDS)),
+        ("expanded_src_to_dst_row", lambda: torch_npu.npu_moe_finalize_routing(X, *[None] * 4, INDEX, None, k=3)),
         ("norm_type", lambda: torch_npu.npu_moe_gating_top_k(X, 2, norm_type=2)),
         ("group_count", lambda: torch_npu.npu_moe_gating_top_k(X, 2, group_count=4)),
         ("k_group", lambda: torch_npu.npu_moe_gating_top_k(X, 2, k_group=2)),

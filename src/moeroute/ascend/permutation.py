@@ -1,21 +1,18 @@
-"""torch_npu's signatures over the operators."""
+"""torch_npu's functions that sort tokens by expert ids, and sum their rows again."""
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from moeroute.ascend.cann import (
     MAX_WEIGHTED_K,
     check_unpermute,
     check_unpermute_sizes,
-    moe_gating_top_k_softmax,
     refuse_padding,
 )
-from moeroute.backends.protocol import RENORMALIZE_EPSILON
+from moeroute.ascend.options import optional_int
 from moeroute.ops.dispatch import NO_OPTIONS
-from moeroute.ops.gate import Groups, gate
 from moeroute.ops.permute import scatter_rows, sort_and_scatter
 from moeroute.ops.plan import count_ids, sort_slots
 from moeroute.ops.unpermute import Maybe, TopK, sum_rows, sum_rows_with_addends
@@ -24,10 +21,8 @@ from moeroute.runtime.checks import (
     FLOATING,
     INTEGER,
     check_counts,
-    check_flag,
     check_int,
     check_matrix,
-    check_number,
     check_readable,
     check_shape,
     check_tensor,
@@ -35,53 +30,7 @@ from moeroute.runtime.checks import (
     dtype_of,
     wrong_shape,
 )
-from moeroute.runtime.errors import invalid
 from moeroute.runtime.metadata import Fixed, Rows, Slots
-
-npu_moe_gating_top_k_softmax = moe_gating_top_k_softmax
-
-
-def npu_moe_gating_top_k(
-    x: Tensor,
-    k: int,
-    *,
-    bias: Tensor | None = None,
-    k_group: int = 1,
-    group_count: int = 1,
-    group_select_mode: int = 0,
-    renorm: int = 0,
-    norm_type: int = 0,
-    out_flag: bool = False,
-    routed_scaling_factor: float = 1.0,
-    eps: float = RENORMALIZE_EPSILON,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`y` in x's dtype, `expert_idx`, and with `out_flag` every expert's float32 score, for `x` [N, E].
-
-    `norm_type` 0 is a softmax, and 1 a sigmoid that is renormalised. A token keeps `k_group` of `group_count` groups,
-    which `group_select_mode` 0 rates by their best expert and 1 by their best two.
-    """
-    _, experts = check_matrix("x", x, FLOATING, "[N, E]")
-    check_int("renorm", renorm, 0, 0)
-    is_sigmoid = check_int("norm_type", norm_type, 0, 1) == 1
-    count = check_int("group_count", group_count, 1, max(experts, 1))
-    keep, top = check_int("k_group", k_group, 1, count), check_int("group_select_mode", group_select_mode, 0, 1) + 1
-    scale, eps = check_number("routed_scaling_factor", routed_scaling_factor), check_number("eps", eps)
-    out_flag = check_flag("out_flag", out_flag)
-    if experts % count:
-        raise invalid("group_count", f"a divisor of the {experts} experts", count)
-    groups = Groups(count, keep, min(top, experts // count))
-    wide = torch.promote_types(x.dtype, torch.float32)
-    if is_sigmoid and eps != RENORMALIZE_EPSILON:
-        chosen, ids = gate(x, k, scoring="sigmoid", bias=bias, groups=groups)
-        y = (chosen * (scale / (chosen.sum(-1, keepdim=True) + eps))).to(x.dtype)
-    else:
-        scoring = "sigmoid" if is_sigmoid else "softmax"
-        y, ids = gate(
-            x, k, scoring=scoring, renormalize=is_sigmoid, scale=scale, bias=bias, groups=groups, dtype=x.dtype
-        )
-    if not out_flag:
-        return y, ids, x.new_empty(0, dtype=wide)
-    return y, ids, x.to(wide).sigmoid() if is_sigmoid else x.softmax(-1, dtype=wide)
 
 
 def npu_moe_token_permute(
@@ -106,7 +55,7 @@ def _prepare_permute(
 
     def run(tokens: Tensor, indices: Tensor, num_out_tokens: int | None) -> tuple[Tensor, Tensor]:
         count = count_tokens("indices", indices, tokens)
-        limit = 0 if num_out_tokens is None else check_int("num_out_tokens", num_out_tokens, -(2**63), 2**63 - 1)
+        limit = optional_int("num_out_tokens", num_out_tokens, 0, -(2**63), 2**63 - 1)
         return scatter(tokens, indices, count, 0, min(limit, count * k) if limit > 0 else max(count * k + limit, 0))
 
     return run
@@ -171,21 +120,22 @@ def npu_moe_finalize_routing(
     scales: Tensor | None,
     expanded_src_to_dst_row: Tensor,
     export_for_source_row: Tensor | None,
-    drop_pad_mode: int = 0,
+    drop_pad_mode: int | None = 0,
+    k: int | None = 1,
 ) -> Tensor:
     """out[n] = skip1[n] + skip2[n] + the sum over j of scales[n, j] * (rows[i] + bias[expert[n, j]]), in one pass.
 
     i is entry j*N + n of `expanded_src_to_dst_row` in modes 0 and 1, and n*k + j in modes 2 and 3. Modes 1 and 3 take
-    rows [E, C, H]. An i of -1 reads zeros, and an expert outside 0..E-1 adds no bias. Without `scales`, k is 1.
+    rows [E, C, H]. An i of -1 reads zeros, and an expert outside 0..E-1 adds no bias. `k` applies without `scales`.
     """
     rows, index, ids = expanded_permuted_rows, expanded_src_to_dst_row, export_for_source_row
-    mode = check_int("drop_pad_mode", drop_pad_mode, 0, 3)
+    mode = optional_int("drop_pad_mode", drop_pad_mode, 0, 0, 3)
     if mode % 2:
         if len(check_tensor("expanded_permuted_rows", rows, FLOATING)) != 3:
             raise wrong_shape("expanded_permuted_rows", rows, "ECH", f" in drop_pad_mode {mode}")
         check_readable("expanded_permuted_rows", rows)
         rows = rows.flatten(0, 1)
-    return _prepare_finalize((mode,), rows, index, scales, skip1, skip2, bias, ids)
+    return _prepare_finalize((mode, k), rows, index, scales, skip1, skip2, bias, ids)
 
 
 @prepared
@@ -199,10 +149,10 @@ def _prepare_finalize(
     bias: Fixed | None,
     ids: Slots | None,
 ) -> Callable[[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, Maybe], Tensor]:
-    (mode,) = options
+    mode, k = options[0], optional_int("k", options[1], 1, 1)
     _, hidden = check_matrix("expanded_permuted_rows", rows, FLOATING, f"[R, H] in drop_pad_mode {mode}")
     check_tensor("expanded_src_to_dst_row", index, INTEGER, rows)
-    k = 1 if scales is None else check_matrix("scales", scales, FLOATING, "[N, k]", rows)[1]
+    k = k if scales is None else check_matrix("scales", scales, FLOATING, "[N, k]", rows)[1]
     for name, skip in ("skip1", skip1), ("skip2", skip2):
         if skip is not None:
             check_tensor(name, skip, dtype_of(rows), rows)
@@ -216,7 +166,7 @@ def _prepare_finalize(
     )
 
     def run(rows: Tensor, index: Tensor, scales: Maybe, skip1: Maybe, skip2: Maybe, bias: Maybe, ids: Maybe) -> Tensor:
-        count, tokens = rows.shape[0], index.numel() if scales is None else scales.shape[0]
+        count, tokens = rows.shape[0], index.numel() // k if scales is None else scales.shape[0]
         check_counts(tokens * k, count)
         for name, tensor, shape in (
             ("expanded_src_to_dst_row", index, (tokens * k,)),
