@@ -22,30 +22,36 @@ from rich.console import Console
 from rich.table import Table
 from torch import distributed
 
-from moeroute import make_plan, permute, unpermute
+from moeroute import MoE, make_plan, permute, shard_experts, unpermute
 from moeroute.bench import MODELS, Case
 from moeroute.bench.cases import Batch
 from moeroute.bench.report import duration, machine_line, times
 from moeroute.bench.results import describe_machine
-from moeroute.nn import all_to_all
 
 RANKS = 2
 CPU = torch.device("cpu")
 CASES = [
-    *(Case("", MODELS[name], tokens) for name in ("granite", "qwen3") for tokens in (1, 64, 512, 4096)),
+    *(Case("", MODELS[name], tokens) for name in ("granite", "qwen3") for tokens in (1, 8, 16, 64, 512, 4096)),
     *(Case("", MODELS["deepseek-v3"], tokens) for tokens in (64, 1024)),
     Case("", MODELS["mixtral"], 512),
 ]
 
 
+def identity_experts(tokens, expert_ids, weights, gate_up_proj, down_proj):
+    plan = make_plan(expert_ids, len(down_proj)).trim()
+    return unpermute(permute(tokens, plan), plan, weights)
+
+
+@functools.cache
+def sharded(experts):
+    layer = shard_experts(MoE(1, 1, experts, 1, renormalize=True)).requires_grad_(False)
+    return layer.share, {"gate_up_proj": layer.gate_up_proj, "down_proj": layer.down_proj}
+
+
 def ours(tokens, expert_ids, weights, experts):
-    per_rank = experts // RANKS
-
-    def own_experts(tokens, expert_ids, weights):
-        plan = make_plan(expert_ids - distributed.get_rank() * per_rank, per_rank).trim()
-        return unpermute(permute(tokens, plan), plan, weights)
-
-    return all_to_all.run(own_experts, tokens, expert_ids, weights, distributed.group.WORLD, per_rank, False)
+    """All that a sharded layer does after its gate, checks included."""
+    share, parameters = sharded(experts)
+    return share.apply_experts(tokens, expert_ids, weights, parameters, None)
 
 
 def plain(tokens, expert_ids, weights, experts, regroup=True):
@@ -91,6 +97,7 @@ def median_seconds(contenders, batches, seconds):
     return [statistics.median(taken) for taken in samples]
 
 
+@mock.patch("moeroute.nn.share.apply_experts", identity_experts)
 def run_rank(rank, folder, seconds):
     torch.set_num_threads(max(torch.get_num_threads() // RANKS, 1))
     timeout = datetime.timedelta(minutes=2)
@@ -111,6 +118,7 @@ def run_rank(rank, folder, seconds):
         )
     if rank == 0:
         Console(width=110).print(table)
+    distributed.barrier()
     distributed.destroy_process_group()
 
 

@@ -1,6 +1,8 @@
 """The scripts in examples/, at small sizes."""
 
+import os
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -8,9 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
-from moeroute import shard_experts
-from support.layers import assert_matches, batch, each_device, make_layer
-from support.ranks import Ranks
+from support.layers import each_device
+from support.ranks import LOOPBACK, Ranks
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -29,32 +30,27 @@ def test_training_lowers_the_loss_and_evens_the_load(device, capsys, set_threads
     assert float(last[1]) < 1.6 < 2.5 < float(first[1])
 
 
-def train_in_parallel(steps, folder):
-    assert example("train_parallel")["train"](steps, "cpu", folder) < 0.5  # It starts above 1.
+def train_in_parallel(steps, folder, copies, fsdp):
+    assert example("train_parallel")["train"](steps, "cpu", folder, copies, fsdp) < 0.6  # It starts above 1.
 
 
-def test_parallel_training_learns_and_resumes_on_more_ranks(tmp_path):
+def test_parallel_training_learns_on_one_mesh_and_resumes_on_another(tmp_path):
     with Ranks() as ranks:
-        ranks.run(2, train_in_parallel, 80, tmp_path)
-        ranks.run(3, train_in_parallel, 0, tmp_path)
+        ranks.run(4, train_in_parallel, 30, tmp_path, 2, False)
+        ranks.run(3, train_in_parallel, 0, tmp_path, 1, True)
 
 
-def clips_like_one_process():
-    reference, layer = make_layer(7), shard_experts(make_layer(7), mode="all_reduce")
-    for model in (reference, layer):
-        model(batch(20)[0]).sum().backward()
-    expected = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
-    clip_gradients = example("train_parallel")["clip_gradients"]
-    norm = clip_gradients([layer.gate_up_proj, layer.down_proj], [layer.router_weight], 0.1)
-    assert expected > 0.1
-    assert_matches(norm, expected)
-    assert_matches(layer.router_weight.grad, reference.router_weight.grad)
-    assert_matches(layer.down_proj.grad.full_tensor(), reference.down_proj.grad)
+@pytest.mark.slow
+def test_parallel_training_under_torchrun(tmp_path):
+    def first_loss(ranks, *options):
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+        script = [EXAMPLES / "train_parallel.py", "--steps=60", f"--checkpoint={tmp_path}", *options]
+        command = [*torchrun, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", *script]
+        finished = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=300)
+        assert finished.returncode == 0, finished.stderr[-4000:]
+        return float(finished.stdout.split()[6])
 
-
-def test_clipping_sharded_gradients():
-    with Ranks() as ranks:
-        ranks.run(2, clips_like_one_process)
+    assert first_loss(4) > 1 > 0.6 > first_loss(3, "--fsdp")
 
 
 @pytest.mark.parametrize(("family", "routers"), [("granitemoe", 2), ("llama4_text", 0)])

@@ -4,8 +4,9 @@ from moeroute import stored
 from moeroute.ascend.cann import moe_gating_top_k_softmax, moe_token_permute_with_ep, moe_token_unpermute_with_ep
 from moeroute.ascend.executor import UnpermuteExecutor, prepare_unpermute_with_ep
 from moeroute.backends.selection import use_backend
+from moeroute.nn.clipping import clip_grad_norm_
 from moeroute.nn.layer import MoE, Routing
-from moeroute.nn.sharding import exclude_experts_from_ddp, shard_experts
+from moeroute.nn.sharding import exclude_experts_from_ddp, expert_parameters, shard_experts
 from moeroute.ops.activation import ClampedSwiGLU
 from moeroute.ops.balance import expert_load, load_balancing_loss, update_selection_bias, z_loss
 from moeroute.ops.experts import apply_experts
@@ -38,8 +39,10 @@ __all__ = [
     "UnpermuteExecutor",
     "apply_experts",
     "choice_from_map",
+    "clip_grad_norm_",
     "exclude_experts_from_ddp",
     "expert_load",
+    "expert_parameters",
     "gate",
     "grouped_linear",
     "load_balancing_loss",

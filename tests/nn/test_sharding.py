@@ -25,23 +25,14 @@ from torch.utils.checkpoint import checkpoint
 
 import moeroute
 from moeroute import ArgumentError, Groups, MoE, exclude_experts_from_ddp, shard_experts
+from moeroute.nn import guards
 from support.experts import assert_by_row
 from support.layers import DEVICES, assert_accurate, assert_matches, batch, exact_moe, make_layer, run_layer
-from support.ranks import Ranks
+from support.ranks import whole
 
 MODES = ["all_to_all", "all_reduce"]
 each_mode = pytest.mark.parametrize("mode", MODES)
 DEEPSEEK = {"scoring": "sigmoid", "selection_bias": True, "groups": Groups(4, 2, 2), "scale": 2.5}
-
-
-@pytest.fixture(scope="module")
-def ranks():
-    with Ranks() as pool:
-        yield pool
-
-
-def whole(tensors):
-    return {name: value.full_tensor() if isinstance(value, DTensor) else value for name, value in tensors.items()}
 
 
 def own_rows(mode, sizes):
@@ -52,13 +43,17 @@ def own_rows(mode, sizes):
 
 def matches_float64(mode, options, sizes=(13, 6, 1, 9), ids=None, device="cpu"):
     sizes, dtype = sizes[: get_world_size()], options.get("dtype", torch.float32)
-    layer, (x, grad) = make_layer(device=device, **options), batch(sum(sizes), device=device, dtype=dtype)
+    layer, (x, grad) = (
+        make_layer(device=device, **options),
+        batch(sum(sizes), options.get("hidden", 16), device=device, dtype=dtype),
+    )
     ids = None if ids is None else torch.tensor(ids, device=device).expand(len(x), -1)
     expected, rows = exact_moe(layer, x, grad, ids), own_rows(mode, sizes)
     assert shard_experts(layer, mode=mode) is layer
     results = whole(run_layer(layer, x[rows], grad[rows], expert_ids=None if ids is None else ids[rows]))
-    if mode == "all_to_all":  # The reference is the sum of the ranks' losses, and the router's gradient is local.
-        distributed.all_reduce(results["router_weight"])
+    if mode == "all_to_all":  # The reference is the sum of the ranks' losses, and other gradients are local.
+        for name in sorted(results.keys() & {"router_weight", "shared_gate_up_proj", "shared_down_proj"}):
+            distributed.all_reduce(results[name])
         results |= {name: results[name] * get_world_size() for name in ("gate_up_proj", "down_proj")}
     assert_accurate(results, expected | {name: expected[name].part(rows) for name in ("output", "x")})
 
@@ -75,11 +70,24 @@ def matches_float64(mode, options, sizes=(13, 6, 1, 9), ids=None, device="cpu"):
         (4, {"experts": 2, "renormalize": False}),
         (2, {"dtype": torch.bfloat16}),
         (2, {"dtype": torch.float64, "k": 8}),
+        (2, {"gated": False, "activation": "relu2", "shared_intermediate_size": 4}),
     ],
-    ids=["1", "2", "4-grouped", "3-uneven", "3-one-has-none", "4-two-have-none", "bfloat16", "float64"],
+    ids=["1", "2", "4-grouped", "3-uneven", "3-one-has-none", "4-two-have-none", "bfloat16", "float64", "shared"],
 )
 def test_output_and_gradients_match_one_process(ranks, mode, size, options):
     ranks.run(size, matches_float64, mode, options)
+
+
+@each_mode
+@pytest.mark.parametrize("sizes", [(1700, 1600, 1800), (1700, 300, 0)], ids=["all", "one"])
+def test_more_tokens_than_can_travel_with_a_stamp(ranks, mode, sizes):
+    ranks.run(3, matches_float64, mode, {"experts": 7, "k": 3}, sizes)
+
+
+@each_mode
+@pytest.mark.parametrize("sizes", [(1, 3), (2400, 1)])
+def test_rows_whose_bytes_are_not_aligned(ranks, mode, sizes):
+    ranks.run(2, matches_float64, mode, {"hidden": 9, "k": 3, "dtype": torch.float16}, sizes)
 
 
 @each_mode
@@ -167,7 +175,7 @@ def test_exclusion_adds_to_ddps_private_list_or_says_that_it_is_gone(ranks):
 
 def ddp_without_exclusion(experts):
     layer = shard_experts(make_layer(experts))
-    with pytest.raises((RuntimeError, NotImplementedError, AssertionError)):
+    with pytest.raises(ArgumentError, match="exclude_experts_from_ddp"):
         DistributedDataParallel(layer)
     assert_matches(whole(layer.state_dict()), make_layer(experts).state_dict())
 
@@ -223,24 +231,42 @@ def test_capacity_copying_autocast_compiling_and_casting(ranks, mode):
     ranks.run(2, like_an_ordinary_module, mode)
 
 
-def collectives_in_forward(mode):
-    layer, (x, _) = shard_experts(make_layer(8, 4), mode=mode), batch(3)
-    ids = torch.tensor([[0, 1, 2, 3], [4, 0, 5, 1], [-1, -1, -1, -1]])
+def collectives_in_forward(mode, repeats, expected):
+    layer, (x, _) = shard_experts(make_layer(8, 4), mode=mode), batch(3 * repeats)
+    ids = torch.tensor([[0, 1, 2, 3], [4, 0, 5, 1], [-1, -1, -1, -1]]).repeat(repeats, 1)
     with (
         mock.patch.object(distributed, "all_to_all_single", wraps=distributed.all_to_all_single) as all_to_all,
         mock.patch.object(distributed, "all_reduce", wraps=distributed.all_reduce) as all_reduce,
     ):
         layer(x, expert_ids=ids)
-    sent = [tuple(call.args[1].shape) for call in all_to_all.call_args_list]
-    if mode == "all_reduce":
-        assert (sent, all_reduce.call_count) == ([], 1)
-    else:  # Counts; 7 slots as 3 rows, with their weights and ids; one sum for each row received.
-        assert (sent, all_reduce.call_count) == ([(2,), (3, 16), (3, 8), ([4, 2][get_rank()], 16)], 0)
+    _, *after_the_meeting = (len(call.args[1]) for call in all_to_all.call_args_list)
+    assert (after_the_meeting, all_reduce.call_count) == expected[get_rank()]
 
 
-@each_mode
-def test_a_token_goes_to_a_rank_once(ranks, mode):
-    ranks.run(2, collectives_in_forward, mode)
+@pytest.mark.parametrize(
+    ("mode", "repeats", "expected"),
+    [
+        ("all_to_all", 1, [([6], 0)] * 2),
+        ("all_to_all", 600, [([1800, 2400], 0), ([1800, 1200], 0)]),  # Every 8 slots are 3 rows, and each gets one sum.
+        ("all_reduce", 1, [([], 0)] * 2),
+        ("all_reduce", 200, [([], 1)] * 2),
+    ],
+)
+def test_a_token_goes_to_a_rank_once_and_few_go_with_the_stamp(ranks, mode, repeats, expected):
+    ranks.run(2, collectives_in_forward, mode, repeats, expected)
+
+
+def room_follows_the_batch():
+    layer, reference = shard_experts(make_layer()), make_layer()
+    for tokens, collectives in (1000, 3), (1000, 2), (900, 2), (5000, 3), (1000, 3):
+        x = batch(tokens if get_rank() else 7)[0]
+        with mock.patch.object(distributed, "all_to_all_single", wraps=distributed.all_to_all_single) as spy:
+            assert_matches(layer(x), reference(x))
+        assert spy.call_count == collectives
+
+
+def test_a_batch_like_the_last_travels_with_the_stamp_unless_it_is_large(ranks):
+    ranks.run(2, room_follows_the_batch)
 
 
 def in_subgroups(mode):
@@ -296,17 +322,18 @@ def load(folder):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize(("saving", "loading"), [(4, 3), (2, 4)])
-def test_a_checkpoint_loads_on_another_world_size_or_one_process(ranks, tmp_path, saving, loading):
-    ranks.run(saving, save, tmp_path)
-    ranks.run(loading, load, tmp_path)
+@pytest.mark.parametrize(("writers", "readers"), [(4, 3), (2, 4)])
+def test_a_checkpoint_loads_on_another_world_size_or_one_process(ranks, tmp_path, writers, readers):
+    ranks.run(writers, save, tmp_path)
+    ranks.run(readers, load, tmp_path)
     load(tmp_path)
 
 
 def loads_files(folder, experts):
     reference, (x, _) = make_layer(experts), batch(9)
     layer = shard_experts(make_layer(experts))
-    torch.save(layer.state_dict(), folder / f"{get_rank()}.pt")
+    with mock.patch.object(guards, "_kinds", set()):  # As 0.1.0 let each rank do.
+        torch.save({name: value.detach() for name, value in layer.state_dict().items()}, folder / f"{get_rank()}.pt")
     gathered = get_model_state_dict(layer, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
     if get_rank() == 0:
         torch.save(gathered, folder / "whole.pt")
@@ -370,6 +397,8 @@ def mistakes():
         with pytest.raises(ArgumentError, match=f"must be the same on every rank, but was .* and {value} on rank 1"):
             shard_experts(layer)
         assert layer.share is None and not isinstance(layer.down_proj, DTensor)
+    with pytest.raises(ArgumentError, match="gated must be the same on every rank, but was the default on rank 0"):
+        shard_experts(make_layer(gated=get_rank() == 0))
     with pytest.raises(ArgumentError, match="mode must be the same"):
         shard_experts(make_layer(), mode=["all_to_all", "ring"][get_rank()])
     with pytest.raises(ArgumentError, match="mode must be one of"):
@@ -390,6 +419,9 @@ def test_a_mistake_on_one_rank_raises_on_all(ranks):
 def test_mistakes_before_there_is_a_group():
     with pytest.raises(ArgumentError, match=r"layer must be a moeroute\.MoE"):
         shard_experts(nn.Linear(2, 2))
+    with pytest.raises(ArgumentError, match="model must be a module"):
+        moeroute.expert_parameters([])
+    assert moeroute.expert_parameters(make_layer()) == set()
     for function in (shard_experts, exclude_experts_from_ddp):
         with pytest.raises(ArgumentError, match="init_process_group"):
             function(make_layer())
@@ -438,15 +470,10 @@ def test_nccl_and_the_number_of_waits_for_the_gpu(ranks, mode):
     ranks.run(1, on_a_gpu, mode, backend="nccl")
 
 
-def test_importing_moeroute_leaves_dtensor_alone():
-    script = (
-        "import sys, moeroute; sys.exit(any(m in sys.modules for m in ('torch.distributed.tensor', 'transformers')))"
-    )
-    assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 0
-
-
 INTERRUPTED_IMPORT = """
 import _thread, signal, sys, moeroute
+
+assert not {"torch.distributed.tensor", "transformers"} & set(sys.modules)
 
 class PressCtrlC:
     def find_spec(self, name, path, target=None):
@@ -464,6 +491,6 @@ for _ in range(2):
 """
 
 
-def test_ctrl_c_does_not_cut_the_import_of_dtensor_short():
+def test_dtensor_is_imported_on_first_use_and_ctrl_c_does_not_cut_that_short():
     finished = subprocess.run([sys.executable, "-c", INTERRUPTED_IMPORT], capture_output=True, text=True, timeout=120)
     assert finished.stdout.splitlines() == ["KeyboardInterrupt True", "ArgumentError True"], finished.stderr

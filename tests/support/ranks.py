@@ -1,6 +1,7 @@
 """Real processes for the distributed tests. They meet through a file and talk over loopback."""
 
 import datetime
+import fcntl
 import multiprocessing
 import os
 import sys
@@ -11,17 +12,44 @@ from multiprocessing.connection import wait
 
 import torch
 from torch import distributed
+from torch.distributed.tensor import DTensor, debug
+
+from moeroute.backends.cpu.jit import cache
 
 DEADLINE = 180  # Seconds for a case, which may have kernels to compile.
+LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo0" if sys.platform == "darwin" else "lo")
+_PRELOADED = [
+    *("moeroute.nn.share", "moeroute.backends.cpu", "moeroute.verify.formulas", "pytest"),
+    *("torch.distributed.checkpoint.state_dict", "torch.distributed.fsdp", "torch._functorch.aot_autograd"),
+]
+
+
+def whole(tensors):
+    return {name: value.full_tensor() if isinstance(value, DTensor) else value for name, value in tensors.items()}
+
+
+def _one_at_a_time(fetch):
+    """With a cold cache every rank would compile the same kernel. This way the others find it on disk."""
+
+    def in_turn(key):
+        with open(__file__) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            return fetch(key)
+
+    return in_turn
 
 
 def _serve(connection):
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    cache._fetch = _one_at_a_time(cache._fetch)
+    os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
     while True:
         group, case, args = connection.recv()
         try:
             distributed.init_process_group(**group, timeout=datetime.timedelta(seconds=DEADLINE))
+            # These would hand out the equal meshes of earlier cases, whose groups are gone.
+            debug._clear_python_sharding_prop_cache()
+            debug._clear_fast_path_sharding_prop_cache()
             case(*args)
             if distributed.is_initialized():
                 distributed.barrier()
@@ -37,7 +65,7 @@ class Ranks:
     def __init__(self):
         # A fork server imports torch once for all ranks, but CUDA does not survive a fork.
         self._context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-        self._context.set_forkserver_preload(["moeroute.nn.share", "torch.distributed.checkpoint"])
+        self._context.set_forkserver_preload(_PRELOADED)
         self._workers = []
 
     def __enter__(self):

@@ -1,123 +1,145 @@
-"""Each rank has its own tokens: a token goes once to each rank that has experts of it, and one sum comes back."""
+"""Each rank has its own tokens: a token goes once to each rank that has experts of it, and one sum comes back.
 
-from collections.abc import Callable, Sequence
+A forward pass has three collectives: the meeting, which carries the counts; the rows; and the sums. A small batch
+goes to every rank, unsorted, and as a rule along with the stamp, which leaves two.
+"""
+
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
-from torch.autograd.function import once_differentiable
-from torch.distributed import ProcessGroup
 
+from moeroute.nn.agreement import Pass, Stage, as_bits, bits_of, when_computed
+from moeroute.nn.dispatcher import Dispatcher, OwnExperts, with_backward
 from moeroute.ops.permute import permute
-from moeroute.ops.plan import make_plan
+from moeroute.ops.plan import Plan, make_plan
 from moeroute.ops.unpermute import unpermute
 from moeroute.runtime.checks import needs_gradient
-from moeroute.runtime.errors import invalid
+from moeroute.runtime.errors import ArgumentError
 from moeroute.runtime.memory import allocator
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_allocator = functools.cache(allocator)  # Ours spares a large CPU buffer most of its page faults.
+
+
+class AllToAll(Dispatcher):
+    mode = "all_to_all"
+
+    def run(self, call: Pass, own: OwnExperts, tokens: Tensor, ids: Tensor, weights: Tensor, learns: bool) -> Tensor:
+        row, count = _row_layout(tokens.dtype, tokens.shape[1], ids.shape[1]), tokens.shape[0]
+        packed = row.pack(tokens, weights, ids)
+        is_small = packed.nbytes <= call.most_room
+        plan = _everywhere(count, call.size, ids.device) if is_small else self._to_owners(ids, call.size)
+        needs = as_bits(needs_gradient(tokens), needs_gradient(weights), learns)
+        ours, theirs, arrived = call.meet_and_wait(packed, rows=count if is_small else plan.counts, needs=needs)
+
+        out = _Traffic(call, [stamp.rows for stamp in ours], [stamp.rows for stamp in theirs])
+        back = _Traffic(call, out.received, out.sent)
+        if not is_small:
+            plan = plan._replace(row_to_slot=plan.row_to_slot[: sum(out.sent)])  # `trim` would wait a second time.
+        if arrived is None:
+            (arrived,) = out.exchange([permute(packed, plan)])
+        *rows, row_ids = row.unpack(arrived)
+
+        def to_the_tokens(grads: list[Tensor]) -> list[Tensor]:
+            call.meet(Stage.BACKWARD_TO_THE_TOKENS)
+            return [unpermute(grad, plan) for grad in back.exchange(grads)]
+
+        def to_the_experts(grads: list[Tensor]) -> list[Tensor]:
+            call.meet(Stage.BACKWARD_TO_THE_EXPERTS)
+            return out.exchange(grads)
+
+        needs = functools.reduce(operator.or_, [stamp.needs for stamp in theirs])  # Those of any rank.
+        sources = _joining(tokens, needs & 1), _joining(weights, needs & 2)
+        row_tokens, row_weights = with_backward(to_the_tokens, sources, rows)
+        try:
+            sums = own(row_tokens, row_ids, row_weights)
+        except Exception:  # Such as running out of memory. The others are past the meeting, and wait for their sums.
+            back.exchange([_failure(row_tokens)])
+            raise
+        (returned,) = back.exchange([sums.detach()])
+        _check_no_failure(returned)
+        return unpermute(with_backward(to_the_experts, [_joining(sums, needs)], [returned])[0], plan)
+
+    def count_losses(self) -> int:
+        return self.mesh.size()
+
+    def _to_owners(self, ids: Tensor, ranks: int) -> Plan:
+        """Slot r of a token goes to rank r if it has an expert there, so sums are added in the order of the ranks."""
+        owners = ids.long() // self.per_rank
+        return make_plan(owners.new_full((len(ids), ranks + 1), -1).scatter_(1, owners + 1, owners)[:, 1:], ranks)
+
+
+@functools.lru_cache(maxsize=256)
+@torch.inference_mode(False)  # A later pass may save it for its backward.
+def _everywhere(tokens: int, ranks: int, device: torch.device) -> Plan:
+    return make_plan(torch.arange(ranks, device=device).expand(tokens, ranks), ranks)
+
+
+class _RowLayout(NamedTuple):
+    """How a token travels: its values, weights and ids side by side. Rows are aligned for vector loads."""
+
+    dtypes: tuple[torch.dtype, ...]
+    sizes: list[int]
+    """In bytes: the values, padding, the weights, the ids and padding."""
+
+    def pack(self, tokens: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        """As int64."""
+        values, *choice = (bits_of(part, torch.uint8) for part in (tokens, weights.to(self.dtypes[1]), ids))
+        gap, tail = ([values.new_zeros((len(ids), size))] if size else [] for size in self.sizes[1::3])
+        packed = _allocator(tokens.device, torch.uint8, sum(self.sizes))(tokens.shape[0])
+        return torch.cat([values, *gap, *choice, *tail], 1, out=packed).view(torch.int64)
+
+    def unpack(self, packed: Tensor) -> list[Tensor]:
+        tokens, _, weights, ids, _ = bits_of(packed, torch.uint8).split_with_sizes(self.sizes, 1)
+        return [part.view(dtype) for part, dtype in zip((tokens, weights, ids), self.dtypes, strict=True)]
+
+
+@functools.cache
+def _row_layout(dtype: torch.dtype, hidden: int, k: int) -> _RowLayout:
+    wide = torch.promote_types(dtype, torch.float32)
+    values, weights, ids = hidden * dtype.itemsize, k * wide.itemsize, k * 4
+    return _RowLayout((dtype, wide, torch.int32), [values, -values % 16, weights, ids, -(weights + ids) % 16])
 
 
 class _Traffic(NamedTuple):
     """Rows that this rank sends to, and receives from, each rank."""
 
-    group: ProcessGroup
+    call: Pass
     sent: list[int]
     received: list[int]
 
-    def reversed(self) -> "_Traffic":
-        return _Traffic(self.group, self.received, self.sent)
-
-    def _landing(self, rows: Tensor) -> Tensor:
-        """From our allocator, which spares a large CPU buffer most of its page faults."""
-        return allocator(rows.device, rows.dtype, rows.shape[1])(sum(self.received))
-
-    def exchange(self, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-        arrivals = [None if rows is None else self._landing(rows) for rows in tensors]
+    def exchange(self, tensors: list[Tensor]) -> list[Tensor]:
+        arrivals = [_allocator(rows.device, rows.dtype, rows.shape[1])(sum(self.received)) for rows in tensors]
         pending: list[Any] = [
-            distributed.all_to_all_single(into, rows.contiguous(), self.received, self.sent, self.group, async_op=True)
+            distributed.all_to_all_single(into, rows.contiguous(), self.received, self.sent, self.call.group, True)
             for into, rows in zip(arrivals, tensors, strict=True)
-            if into is not None and rows is not None
         ]
         for work in pending:
             work.wait()
         return arrivals
 
 
-def run(
-    own_experts: Callable[[Tensor, Tensor, Tensor], Tensor],
-    tokens: Tensor,
-    expert_ids: Tensor,
-    weights: Tensor,
-    group: ProcessGroup,
-    per_rank: int,
-    experts_learn: bool,
-) -> Tensor:
-    """`expert_ids` are global, or -1. Rank r has the `per_rank` experts from r * per_rank on."""
-    plan = make_plan(_destinations(expert_ids, per_rank, group.size()), group.size())
-    needs = (needs_gradient(tokens), needs_gradient(weights), experts_learn)
-    traffic, needs = _exchange_counts(plan.counts, needs, tokens.dtype, group)
-    plan = plan._replace(row_to_slot=plan.row_to_slot[: sum(traffic.sent)])  # `trim` would wait a second time.
-
-    # Ids are exact in float32, so they can travel with the weights.
-    choices = torch.cat([weights, expert_ids.to(weights.dtype)], 1)
-    rows, choices = _Exchange.apply(
-        traffic, _joining(permute(tokens, plan), needs[0]), _joining(permute(choices, plan), needs[1])
-    )
-    weights, expert_ids = choices.chunk(2, 1)
-    sums = own_experts(rows, expert_ids.int(), weights)
-    (sums,) = _Exchange.apply(traffic.reversed(), _joining(sums, any(needs)))
-    return unpermute(sums, plan)
-
-
-def _destinations(expert_ids: Tensor, per_rank: int, ranks: int) -> Tensor:
-    """Each slot's rank, or -1 where an earlier slot of the token goes there already."""
-    owners = expert_ids // per_rank
-    columns = owners.long() + 1
-    slots = torch.arange(owners.shape[1], dtype=owners.dtype, device=owners.device).expand_as(owners)
-    first_slot = owners.new_full((owners.shape[0], ranks + 1), owners.shape[1])
-    first_slot.scatter_reduce_(1, columns, slots, "amin")
-    return owners.where(first_slot.gather(1, columns) == slots, -1)
-
-
-def _exchange_counts(
-    counts: Tensor, needs: tuple[bool, bool, bool], dtype: torch.dtype, group: ProcessGroup
-) -> tuple[_Traffic, tuple[bool, bool, bool]]:
-    """The traffic, and whether *any* rank has each need. This is the layer's one wait for the device.
-
-    A message is one integer:  | count | dtype: 2 bits | needs: 3 bits |
-    """
-    messages = counts.new_empty((2, group.size()), dtype=torch.int64)
-    header = _DTYPES.index(dtype) << 3 | sum(need << bit for bit, need in enumerate(needs))
-    messages[0].copy_(counts).mul_(1 << 5).add_(header)
-    distributed.all_to_all_single(messages[1], messages[0], group=group)
-    outgoing, incoming = messages.tolist()
-    dtypes = [_DTYPES[message >> 3 & 3] for message in incoming]
-    if len(set(dtypes)) > 1:
-        raise invalid("the dtype of x", "the same on every rank", dtypes)
-    tokens, weights, experts = (any(message >> bit & 1 for message in incoming) for bit in range(3))
-    traffic = _Traffic(group, [message >> 5 for message in outgoing], [message >> 5 for message in incoming])
-    return traffic, (tokens, weights, experts)
-
-
-def _joining(rows: Tensor, needed: bool) -> Tensor:
+def _joining(rows: Tensor, needed: int) -> Tensor:
     """If one rank needs a gradient through an exchange, all must join its backward pass, or that rank would hang."""
     return rows.detach().requires_grad_() if needed and not rows.requires_grad else rows
 
 
-class _Exchange(torch.autograd.Function):
-    """One node for all the tensors, so that every rank makes the backward collectives in one order."""
+def _failure_bits(itemsize: int) -> int:
+    """In each floating type, a NaN that no arithmetic makes."""
+    return (1 << 8 * itemsize - 1) - 3
 
-    @staticmethod
-    def forward(ctx: Any, traffic: _Traffic, *tensors: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.traffic = traffic
-        arrivals = traffic.exchange(tensors)
-        needs = ctx.needs_input_grad[1:]
-        ctx.mark_non_differentiable(*(rows for rows, needed in zip(arrivals, needs, strict=True) if not needed))
-        return tuple(arrivals)
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = [grad if needed else None for grad, needed in zip(grads, ctx.needs_input_grad[1:], strict=True)]
-        return None, *ctx.traffic.reversed().exchange(wanted)
+def _failure(like: Tensor) -> Tensor:
+    return like.new_full(like.shape, _failure_bits(like.itemsize), dtype=_INTEGERS[like.itemsize]).view(like.dtype)
+
+
+def _check_no_failure(sums: Tensor) -> None:
+    def check(first_values: list[int]) -> None:
+        if _failure_bits(itemsize) in first_values:
+            raise ArgumentError("another rank raised an error while it applied its experts to this rank's tokens")
+
+    itemsize = sums.itemsize
+    when_computed(sums.view(_INTEGERS[itemsize]).select(1, 0), check)

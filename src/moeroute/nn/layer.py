@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
+from moeroute.backends import formats
 from moeroute.ops.activation import ClampedSwiGLU, activation_spec
 from moeroute.ops.experts import apply_experts, apply_shared_expert
 from moeroute.ops.gate import Groups, gate, gate_spec
 from moeroute.ops.linear import router_logits
 from moeroute.ops.plan import make_plan
+from moeroute.ops.quantized import QuantizedWeight
 from moeroute.runtime.checks import (
     BOOL,
     FLOATING,
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 
 EXPERT_PARAMETERS = ("gate_up_proj", "down_proj")
 _SHARED_PARAMETERS = ("shared_gate_up_proj", "shared_down_proj")
+_PROJECTIONS = EXPERT_PARAMETERS + _SHARED_PARAMETERS
 _LATER_OPTIONS = {"gated": True, "shared_intermediate_size": 0}
 """Those that 0.1.0 lacked, with their defaults."""
 
@@ -126,20 +129,35 @@ class MoE(nn.Module):
             ratio = Fraction(min(max(factor, 2**-24), self.num_experts)).limit_denominator(2**24).as_integer_ratio()
         self._capacity_factor, self._capacity_ratio = factor, ratio
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP replaces parameters through this method, where a module has its own."""
+        if isinstance(value, Tensor) and (share := vars(self).get("share")) is not None:
+            if name in EXPERT_PARAMETERS:
+                share.check_experts(name, value)
+            elif name == "router_weight":
+                share.note_router(value)
+        super().__setattr__(name, value)
+
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Draw every matrix as `nn.Linear` does, and zero the selection bias."""
-        _draw(self.router_weight)
+        """Draw every matrix as `nn.Linear` does, and zero the selection bias. If sharded, call it on every rank."""
+        for name in _PROJECTIONS:
+            if (format := format_of(self._weight(name))).is_packed:
+                raise invalid(name, "floating, to be drawn afresh", f"quantised to {format.name}")
+        experts: list[Tensor] = [self.gate_up_proj, self.down_proj]
+        shared = [self.shared_gate_up_proj, self.shared_down_proj] if self.shared_intermediate_size else []
+        if self.share is None:
+            for weight in (self.router_weight, *experts, *shared):
+                _draw(weight)
+        else:
+            self.share.draw(_draw, experts, [self.router_weight, *shared])
         if self.selection_bias is not None:
             self.selection_bias.zero_()
-        for weight in (self.gate_up_proj, self.down_proj):
-            if self.share is None:
-                _draw(weight)
-            elif not weight.is_meta:
-                _draw(self.share.local(weight), self.share.generator(weight.device))
-        if self.shared_intermediate_size:
-            _draw(self.shared_gate_up_proj)
-            _draw(self.shared_down_proj)
+
+    def _weight(self, name: str) -> Any:
+        """A projection, or this rank's share of it."""
+        weight = getattr(self, name)
+        return weight if self.share is None or name not in EXPERT_PARAMETERS else self.share.local(name, weight)
 
     def forward(
         self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None, return_routing: bool = False
@@ -174,28 +192,31 @@ class MoE(nn.Module):
             mask=mask,
             expert_ids=expert_ids,
         )
-        arguments = (tokens, self._within_capacity(chosen), weights, self.gate_up_proj, self.down_proj)
-        apply = apply_experts if self.share is None else self.share.apply_experts
-        output = apply(*arguments, activation=self.activation, gated=self.gated)
+        choice = (tokens, self._within_capacity(chosen), weights)
+        options: dict[str, Any] = {"activation": self.activation, "gated": self.gated}
+        if self.share is None:
+            output = apply_experts(*choice, self.gate_up_proj, self.down_proj, **options)
+        else:
+            experts = {name: getattr(self, name) for name in EXPERT_PARAMETERS}
+            output = self.share.apply_experts(*choice, experts, self.selection_bias, **options)
         if self.shared_intermediate_size:
-            projections = self.shared_gate_up_proj, self.shared_down_proj
-            shared = apply_shared_expert(tokens, *projections, activation=self.activation, gated=self.gated)
+            shared = apply_shared_expert(tokens, self.shared_gate_up_proj, self.shared_down_proj, **options)
             output = output + (shared if mask is None else shared.where(mask.unsqueeze(1), 0))
 
+        results = [output, logits, weights, chosen] if return_routing else [output]
         if len(leading) != 1:
-            output = output.view(x.shape)
-        if return_routing:
-            return output, Routing(*[part.view(*leading, part.shape[1]) for part in (logits, weights, chosen)])
-        return output
+            results = [part.view(*leading, part.shape[1]) for part in results]
+        return (results[0], Routing(*results[1:])) if return_routing else results[0]
 
     def _check_input(self, x: Tensor, weight: Tensor) -> tuple[int, ...]:
         shape = check_tensor("x", x, FLOATING, weight)
         if not shape or shape[-1] != self.hidden_size:
             raise invalid("x", f"of shape [..., {self.hidden_size}]", list(shape))
         check_shape("router_weight", weight, FLOATING, (self.num_experts, self.hidden_size), x)
-        dtype = self.down_proj.dtype
-        if x.dtype != dtype and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
-            raise invalid("x", f"{dtype} like the experts", x.dtype)
+        experts = self.down_proj
+        is_right = x.dtype == experts.dtype or self.share is not None or isinstance(experts, QuantizedWeight)
+        if not is_right and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
+            raise invalid("x", f"{experts.dtype} like the experts", x.dtype)
         return shape[:-1]
 
     def _within_capacity(self, expert_ids: Tensor) -> Tensor:
@@ -215,25 +236,38 @@ class MoE(nn.Module):
             self.selection_bias = before.to(after.device, torch.float32)
         return self
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        # `state_dict` is load_state_dict's own copy.
-        if isinstance(bias := state_dict.get(prefix + "selection_bias"), Tensor):
-            state_dict[prefix + "selection_bias"] = bias.float()  # `assign=True` would keep the stored type.
-        for name in EXPERT_PARAMETERS:
-            if isinstance(stored := state_dict.get(prefix + name), Tensor):
-                state_dict[prefix + name] = self._own_experts(prefix + name, stored, getattr(self, name))
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.share is not None:
+            for name in EXPERT_PARAMETERS:
+                self.share.for_saving(name, destination[prefix + name])
 
-    def _own_experts(self, key: str, stored: Any, parameter: Tensor) -> Tensor:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any) -> None:
+        # `state` is load_state_dict's own copy.
+        if isinstance(bias := state.get(prefix + "selection_bias"), Tensor):
+            state[prefix + "selection_bias"] = bias.float()  # `assign=True` would keep the stored type.
+        assigns = metadata.get("assign_to_params_buffers", False)
+        names = [name for name in _PROJECTIONS if isinstance(state.get(prefix + name), Tensor)]
+        for name in names:
+            state[prefix + name] = self._for_loading(prefix + name, name, state[prefix + name], assigns)
+        for name in names:
+            if isinstance(state[prefix + name], QuantizedWeight) and getattr(self, name) is not None:
+                getattr(self, name).requires_grad_(False)  # An assigned parameter takes this from the one before.
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+
+    def _for_loading(self, key: str, name: str, stored: Any, assigns: bool) -> Tensor:
         """What this layer keeps of `stored`. A DTensor has the whole's shape, whichever experts it holds."""
-        if stored.shape != parameter.shape or (self.share is None and _is_distributed(parameter)):
-            return stored  # PyTorch reports a wrong shape, and loads what it has sharded itself.
-        if not _is_distributed(stored):
-            return stored if self.share is None else self.share.take(stored)
-        local_experts = import_module("moeroute.nn.share").local_experts
-        if self.share is None:
-            return local_experts(key, stored, range(self.num_experts))
-        return self.share.wrap(local_experts(key, stored, self.share.experts), stored.shape)
+        parameter, share = getattr(self, name), self.share if name in EXPERT_PARAMETERS else None
+        if parameter is None:
+            return stored
+        if share is not None or not assigns:
+            _check_same_format(key, format_of(self._weight(name)), format_of(stored))
+        if share is not None:
+            return share.for_loading(key, name, stored, parameter)
+        is_a_share = name in EXPERT_PARAMETERS and is_distributed(stored) and not is_distributed(parameter)
+        if is_a_share and stored.shape == parameter.shape:
+            return import_module("moeroute.nn.share").local_experts(key, stored, range(self.num_experts))
+        return stored
 
     def options(self) -> dict[str, Any]:
         """The arguments that build a layer like this one, apart from `device` and `dtype`, in JSON's types.
@@ -277,8 +311,19 @@ def _plain(option: Any) -> Any:
     return option.item() if hasattr(option, "item") else option
 
 
-def _is_distributed(tensor: Tensor) -> bool:
+def is_distributed(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")  # DTensor takes most of a second to import.
+
+
+def format_of(weight: Tensor | None) -> formats.Format:
+    return weight.packing if isinstance(weight, QuantizedWeight) else formats.FLOATING
+
+
+def _check_same_format(key: str, ours: formats.Format, stored: formats.Format) -> None:
+    if ours != stored:
+        wanted, found = (ours, stored) if ours.name == stored.name else (ours.name, stored.name)
+        advice = "quantise the layer alike first, or load a whole layer with assign=True"
+        raise invalid(key, f"{wanted} like the layer's", f"{found}: {advice}")
 
 
 def _draw(weight: Tensor, generator: torch.Generator | None = None) -> None:

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import operator
 import pkgutil
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import BuiltinFunctionType
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Module, Parameter
+from torch.nn.parallel import DistributedDataParallel
 
 Sizes = Sequence[int | None]
 EmptyStrided = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
@@ -225,3 +227,35 @@ def hide_from_ddp(model: Module, names: set[str]) -> None:
         "keep sharded experts from DDP",
     )
     ignore(model, sorted(names.union(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))))
+
+
+def running_ddp_group() -> Any:
+    """The process group of the DistributedDataParallel whose forward pass this is, or None."""
+    return getattr(getattr(DistributedDataParallel, "_active_ddp_module", None), "process_group", None)
+
+
+def wrap_dtensor_handler(operator: Any, wrapper: Callable[..., Any]) -> None:
+    """Have DTensor call `wrapper(handler, operator, args, kwargs)` in place of its own handler, if it has one."""
+    handlers = find("torch.distributed.tensor:DTensor._op_dispatcher._custom_op_handlers") or {}
+    if operator in handlers:
+        handlers[operator] = functools.partial(wrapper, handlers[operator])
+
+
+def check_parameters_of(fsdp: Callable[..., None], ddp: Callable[..., None], clipping: Callable[..., None]) -> None:
+    """Have each see first what `fully_shard` and DDP are about to take, and the gradients of `clip_grad_norm_`."""
+    _check_argument("torch.distributed.fsdp._fully_shard._fsdp_init", "_verify_managed_param", 1, fsdp)
+    _check_argument("torch.nn.parallel.distributed", "_verify_param_shape_across_processes", 1, ddp)
+    _check_argument("torch.nn.utils.clip_grad", "_get_total_norm", 0, clipping)
+
+
+def _check_argument(module: str, name: str, position: int, check: Callable[..., None]) -> None:
+    if (function := find(f"{module}:{name}")) is None:
+        return
+
+    @functools.wraps(function)
+    def checked(*arguments: Any, **options: Any) -> Any:
+        if position < len(arguments):
+            check(arguments[position])
+        return function(*arguments, **options)
+
+    setattr(sys.modules[module], name, checked)
