@@ -183,6 +183,14 @@ def test_a_gate_first_met_while_compiling_is_fused_and_followed():
     assert [code.count(FUSED) for code in graphs] == [2, 2]
 
 
+def test_an_activation_replaced_after_compiling_is_followed():
+    experts, arguments = small_experts(implementation="moeroute")
+    run = compiled(experts, backend="eager")
+    run(*arguments)
+    experts.act_fn.forward = torch.tanh
+    assert_matches(run(*arguments), experts(*arguments))
+
+
 def test_a_gate_first_met_under_a_transform_is_fused():
     experts, (x, *choice) = with_gate(sloped, limit=0.6)
     gradient = torch.func.grad(lambda x: experts(x, *choice).sum())(x)

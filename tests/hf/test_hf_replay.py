@@ -194,6 +194,27 @@ def test_under_peft(model):
     assert_equal(gradients(checkpointed, loss), plain_gradients(adapted, random_ids()))
 
 
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_routers_and_experts_that_peft_trains_whole(model, patch_first):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["gate", "experts"])
+    adapted = peft.get_peft_model(copy.deepcopy(model) if patch_first else tiny_model("mixtral"), config)
+    if not patch_first:
+        report = hf.patch(adapted)
+        assert (len(report.patched), report.skipped) == (4, {})
+    for adapter in (contextlib.nullcontext, adapted.disable_adapter):
+        with adapter(), hf.replay_routing(adapted, random_ids()), hf.record_routing(adapted) as recording:
+            adapted(prompt())
+        assert_equal(recording.expert_ids, random_ids())
+
+
+def test_a_model_that_accelerate_has_offloaded(model):
+    offloaded = pytest.importorskip("accelerate").cpu_offload(tiny_model("mixtral"), "cpu")
+    assert hf.patch(offloaded).skipped == {}
+    with hf.replay_routing(offloaded, random_ids()), hf.replay_routing(model, random_ids()), torch.no_grad():
+        assert_matches(offloaded(prompt()).logits, model(prompt()).logits)
+
+
 @pytest.mark.slow
 def test_compiled_models_follow_each_block(model):
     model = copy.deepcopy(model)

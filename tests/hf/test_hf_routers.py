@@ -176,7 +176,7 @@ def test_a_near_miss_is_left_untouched(steps, reason):
 
 def test_a_forward_that_another_library_wrapped_is_left_alone():
     router = MixtralTopKRouter()
-    router.forward = router.forward
+    router.forward = torch.no_grad()(router.forward)
     assert "wrapped" in patch_with(router)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from moeroute.backends.protocol import RENORMALIZE_EPSILON
+from moeroute.hf import mixins
 from moeroute.hf.tracing import ARGUMENT, CASES, TOKENS, Term, Unrecognised, trace
 from moeroute.ops.gate import Groups, gate_spec
 from moeroute.runtime.checks import FLOATING
@@ -45,7 +46,7 @@ class Recipe(NamedTuple):
 def read_recipe(router: nn.Module) -> Recipe:
     """Raises `Unrecognised` unless the router computes one formula in training and evaluation, at any size and type."""
     experts, hidden = _check_layout(router)
-    arguments = len(inspect.signature(router.forward).parameters) - 1
+    arguments = len(inspect.signature(type(router).forward).parameters) - 2
     if arguments > 1:
         raise Unrecognised("it takes more arguments than tokens and a selection bias")
 
@@ -53,7 +54,7 @@ def read_recipe(router: nn.Module) -> Recipe:
         bias = (experts, torch.float32) if arguments else None
         results = trace(router, (*batch, tokens, hidden), dtype, training, bias)
         if len(results) != 3:
-            raise Unrecognised("it does not return just logits, weights and ids")
+            raise Unrecognised(f"it does not return just logits, weights and ids, but {len(results)} tensors")
         terms, dtypes = zip(*results, strict=True)
         formula = _read_formula(terms, experts)
         return formula, dict(zip(formula.order, dtypes, strict=True))
@@ -85,6 +86,8 @@ def read_recipe(router: nn.Module) -> Recipe:
 
 def _lookup_table(router: nn.Module, hidden: int) -> str | None:
     """The table from which a hash router reads its choice, if its second argument is the tokens' ids."""
+    if all(tensor.is_floating_point() for tensor in router.state_dict().values()):
+        return None  # A trace would fail, and PyTorch would log that.
     with contextlib.suppress(Unrecognised):
         for term, _ in trace(router, (2, hidden), torch.float32, False, (2, torch.int64)):
             match term:
@@ -94,7 +97,7 @@ def _lookup_table(router: nn.Module, hidden: int) -> str | None:
 
 
 def _check_layout(router: nn.Module) -> torch.Size:
-    if "forward" in vars(router):
+    if not mixins.runs_its_class(router):
         raise Unrecognised("another library has wrapped its forward")
     if any(True for child in router.children() for _ in child.state_dict()):
         raise Unrecognised("it has layers of its own")

@@ -50,7 +50,8 @@ def activation_name(function: Any) -> str | None:
     if function is functional.silu:
         return "silu"
     name, forward = _CLASSES.get(type(function), (None, None))
-    if name is None or type(function).forward is not forward or "forward" in function.__dict__:
+    # By way of the attribute, since torch.compile does not guard on a key's absence from `__dict__`.
+    if name is None or getattr(function.forward, "__func__", None) is not forward:
         return None
     return None if may_have_forward_hooks(function) else name
 

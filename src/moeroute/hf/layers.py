@@ -1,5 +1,6 @@
 """Finds a model's MoE layers, and the decoder that runs them."""
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -7,24 +8,27 @@ from transformers import PreTrainedModel
 
 from moeroute.hf import llama4, private
 from moeroute.hf.experts import NAME, is_experts
-from moeroute.hf.patching import check_model, routers_of
+from moeroute.hf.patching import block_of, check_model, routers_in, unwrapped_name
 from moeroute.runtime.errors import ArgumentError, invalid
 
 
 class Layer(NamedTuple):
+    """It has several experts modules or routers where PEFT trains copies of them."""
+
     name: str
-    experts: Any
+    experts: list[Any]
     routers: dict[str, nn.Module]
 
     @property
     def num_experts(self) -> int:
-        return self.experts.down_proj.shape[0]
+        return self.experts[0].down_proj.shape[0]
 
     @property
     def is_served(self) -> bool:
-        if isinstance(self.experts, llama4.SparseExperts):
-            return True
-        return private.experts_implementation(self.experts) == NAME
+        return all(
+            isinstance(module, llama4.SparseExperts) or private.experts_implementation(module) == NAME
+            for module in self.experts
+        )
 
 
 def moe_layers(model: nn.Module) -> tuple[nn.Module, list[Layer]]:
@@ -32,10 +36,13 @@ def moe_layers(model: nn.Module) -> tuple[nn.Module, list[Layer]]:
     check_model(model)
     modules = dict(model.named_modules())
     models = [name for name, module in modules.items() if isinstance(module, PreTrainedModel)]
+    by_path = defaultdict(list)
+    for name, module in modules.items():
+        if is_experts(module) or isinstance(module, llama4.SparseExperts):
+            by_path[unwrapped_name(name)].append(module)
     layers = [
-        Layer(name, module, routers_of(model, name))
-        for name, module in modules.items()
-        if is_experts(module) or isinstance(module, llama4.SparseExperts)
+        Layer(name, experts, dict(routers_in(modules[block_of(name)], block_of(name))))
+        for name, experts in by_path.items()
     ]
     decoders = {
         max((name for name in models if not name or layer.name.startswith(f"{name}.")), key=len, default="")

@@ -19,7 +19,7 @@ from moeroute.runtime.checks import FLOATING
 from moeroute.runtime.errors import ArgumentError, invalid
 from moeroute.runtime.private import WRAPPED_MODULES
 
-_WRAPPED = re.compile(rf"(\.(base_layer|{'|'.join(WRAPPED_MODULES)}))+$")  # The first is PEFT's.
+_WRAPPED = re.compile(rf"(\.({'|'.join([*private.WRAPPED_BY_PEFT, *WRAPPED_MODULES])}))+$")
 _PREVIOUS = "_experts_implementation_before_moeroute"  # On modules, since a config's attributes are saved.
 
 
@@ -73,7 +73,7 @@ def patch(model: nn.Module, *, quantize: str | None = None, quantize_dense: str 
 
     report = Report([name for name, module in selectable.items() if private.exposes_its_steps(module)] + [*batched])
     for block_name in _block_names(selectable | batched):
-        found = list(_routers_in(model.get_submodule(block_name), block_name))
+        found = list(routers_in(model.get_submodule(block_name), block_name))
         if not found:
             report.skipped[block_name] = "it has no router module"
         for name, router in found:
@@ -83,7 +83,7 @@ def patch(model: nn.Module, *, quantize: str | None = None, quantize_dense: str 
             except Unrecognised as reason:
                 report.skipped[name] = str(reason)
     for name, module in batched.items():
-        llama4.fuse(module, model.get_submodule(_block_name(name)))
+        llama4.fuse(module, model.get_submodule(block_of(name)))
     quantizing.carry_out(model, steps)
     for name, module in dense.servable(model):
         mixins.mix_in(module, dense.Dense)
@@ -112,7 +112,7 @@ def slots(model: nn.Module) -> list[quantizing.Slot]:
 
 
 def _slots(model: nn.Module, experts: dict[str, nn.Module]) -> list[quantizing.Slot]:
-    found = [router for name in _block_names(experts) for _, router in _routers_in(model.get_submodule(name), name)]
+    found = [router for name in _block_names(experts) for _, router in routers_in(model.get_submodule(name), name)]
     return quantizing.slots(model, experts, found)
 
 
@@ -183,23 +183,21 @@ def _copy_configs(model: nn.Module) -> None:
 
 
 def _block_names(experts: Iterable[str]) -> Iterable[str]:
-    return dict.fromkeys(_block_name(name) for name in experts if name)
+    return dict.fromkeys(block_of(name) for name in experts if name)
 
 
-def _block_name(experts_name: str) -> str:
-    return _WRAPPED.sub("", experts_name).rpartition(".")[0]
+def block_of(experts_name: str) -> str:
+    return unwrapped_name(experts_name).rpartition(".")[0]
 
 
-def _routers_in(block: nn.Module, block_name: str) -> Iterator[tuple[str, nn.Module]]:
+def unwrapped_name(name: str) -> str:
+    return _WRAPPED.sub("", name)
+
+
+def routers_in(block: nn.Module, block_name: str) -> Iterator[tuple[str, nn.Module]]:
     """Names only nominate a module. Its trace decides."""
     for name, child in block.named_children():
-        router = private.unadapted(child)
-        if name in ("gate", "router") or type(router).__name__.endswith("Router"):
-            path = next(path for path, module in child.named_modules(prefix=name) if module is router)
-            yield f"{block_name}.{path}".removeprefix("."), router
-
-
-def routers_of(model: nn.Module, experts_name: str) -> dict[str, nn.Module]:
-    """The routers beside an experts module, by their names in the report."""
-    block_name = _block_name(experts_name)
-    return dict(_routers_in(model.get_submodule(block_name), block_name))
+        for router in map(private.unadapted, private.versions_of(child)):
+            if name in ("gate", "router") or type(router).__name__.endswith("Router"):
+                path = next(path for path, module in child.named_modules(prefix=name) if module is router)
+                yield f"{block_name}.{path}".removeprefix("."), router

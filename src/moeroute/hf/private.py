@@ -14,6 +14,9 @@ from moeroute.runtime.private import submodule_of
 
 _DEFAULT_GATE = getattr(moe, "_default_apply_gate", None)
 
+WRAPPED_BY_PEFT = ("base_layer", "original_module", r"modules_to_save\.[^.]+")
+"""Patterns of the paths from PEFT's wrappers to what they wrap."""
+
 
 def exposes_its_steps(experts: Any) -> bool:
     """Whether the gate and the norm that `experts` has can be called on their own."""
@@ -95,6 +98,12 @@ def unadapted(module: Any) -> Any:
     while adapts_a_parameter(module):
         module = submodule_of(module, "base_layer")
     return module
+
+
+def versions_of(module: Any) -> list[Any]:
+    """A module that PEFT trains whole has its original and a copy for each adapter. One of them runs."""
+    copies = getattr(module, "modules_to_save", None)
+    return [module.original_module, *copies.values()] if isinstance(copies, nn.ModuleDict) else [module]
 
 
 def takes_last_axis_for_input(wrapper: Any) -> bool:

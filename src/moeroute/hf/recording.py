@@ -51,6 +51,7 @@ class _Recorder(taps.Block):
     def __init__(self, layers: list[Layer]) -> None:
         super().__init__()
         self._layers = layers
+        self.indices = {experts: index for index, layer in enumerate(layers) for experts in layer.experts}
         self.recording = Recording(len(layers), max(layer.num_experts for layer in layers))
         self._batch = self._end = 0
         self._uncached_ids: Tensor | None = None
@@ -75,7 +76,8 @@ class _Recorder(taps.Block):
 
     def _stack(self, span: Span, chosen: Mapping[nn.Module, Tensor]) -> Tensor:
         shape = (span.batch, span.end - span.start, len(self._layers))
-        choices = [chosen.get(layer.experts) for layer in self._layers]
+        by_index = {self.indices.get(experts): ids for experts, ids in chosen.items()}
+        choices = [by_index.get(index) for index in range(len(self._layers))]
         kinds = {None if ids is None else (ids.shape, ids.dtype, ids.device) for ids in choices}
         first = choices[0]
         if len(kinds) > 1 or first is None or first.shape[:-1] != (span.tokens,):
@@ -177,7 +179,7 @@ def record_routing(model: nn.Module) -> Iterator[Recording]:
             raise ArgumentError(f"{layer.name} does not run on moeroute: call moeroute.hf.patch first")
     recorder = _Recorder(layers)
     try:
-        with taps.opened(recorder, decoder, [layer.experts for layer in layers]):
+        with taps.opened(recorder, decoder, list(recorder.indices)):
             yield recorder.recording
     finally:
         recorder.leave_caches()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from moeroute.hf import taps
-from moeroute.hf.formula import Recipe, read_recipe
+from moeroute.hf.formula import read_recipe
 from moeroute.hf.layers import Layer, moe_layers
 from moeroute.hf.routers import FusedRouter
 from moeroute.hf.spans import Span
@@ -23,10 +23,10 @@ _SHAPE = "[batch, positions, MoE layers, k]"
 class _Replay(taps.Block):
     replays = True
 
-    def __init__(self, ids: Tensor, routers: Mapping[int, nn.Module]) -> None:
-        """`routers` are by layer, and `ids` is theirs alone: [routers, batch, positions, k]."""
+    def __init__(self, ids: Tensor, routers: Mapping[nn.Module, int]) -> None:
+        """`routers` gives each one's layer, and `ids` is theirs alone: [routers, batch, positions, k]."""
         super().__init__()
-        self._ids, self._routers = ids, [*map(id, routers.values())]
+        self._ids, self._routers = ids, [*map(id, routers)]
         self._is_free = (ids < 0).all(3, keepdim=True)
         # On the host, so that no step waits for the device.
         self._has_free = self._is_free.any(3).any(1).any(0).tolist()
@@ -52,32 +52,31 @@ class _Replay(taps.Block):
         return dict(zip(self._routers, map(taps.Given, by_router(self._ids, -1), is_free), strict=True))
 
 
-def _replaced_router(layer: Layer) -> nn.Module | None:
-    routers = [router for router in layer.routers.values() if isinstance(router, FusedRouter) and _recipe(router)]
-    return routers[0] if len(routers) == 1 else None
+def _is_replaced(layer: Layer) -> bool:
+    return bool(layer.routers) and all(map(_recipe, layer.routers.values()))
 
 
-def _recipe(router: nn.Module) -> Recipe:
-    return vars(router).get("_recipe", ())
+def _recipe(router: nn.Module) -> Any:
+    return vars(router).get("_recipe") if isinstance(router, FusedRouter) else None
 
 
 def _refuse(layer: Layer, way_out: str) -> NoReturn:
-    if len(layer.routers) != 1:
-        raise ArgumentError(f"replay_routing cannot serve {layer.name}: it has {len(layer.routers)} routers{way_out}")
-    ((name, router),) = layer.routers.items()
+    if not layer.routers:
+        raise ArgumentError(f"replay_routing cannot serve {layer.name}: it has no router module{way_out}")
+    name = next(name for name, router in layer.routers.items() if not _recipe(router))
     try:
-        read_recipe(router)
+        read_recipe(layer.routers[name])
     except Unrecognised as reason:
         raise ArgumentError(f"replay_routing cannot serve {name}, which patch skips: {reason}{way_out}") from None
     raise ArgumentError(f"{name} does not run on moeroute: call moeroute.hf.patch first")
 
 
-def _check_ids(ids: Any, layers: list[Layer], routers: Mapping[int, nn.Module]) -> None:
+def _check_ids(ids: Any, layers: list[Layer], routers: Mapping[nn.Module, int]) -> None:
     if not isinstance(ids, Tensor) or ids.dtype not in INTEGER.members:
         raise invalid("expert_ids", f"an integer tensor {_SHAPE}", getattr(ids, "dtype", type(ids).__name__))
     if ids.is_meta or ids.is_nested or ids.layout is not torch.strided:
         raise invalid("expert_ids", "a dense tensor with data", f"{ids.layout} on {ids.device}")
-    for router in routers.values():
+    for router in routers:
         if ids.shape[2:] != (shape := (len(layers), _recipe(router).formula.k)):
             raise invalid("expert_ids", f"{_SHAPE}, ending in {list(shape)}", list(ids.shape))
     if not ids.numel():
@@ -88,7 +87,7 @@ def _check_ids(ids: Any, layers: list[Layer], routers: Mapping[int, nn.Module]) 
         if low < -1 or high >= layer.num_experts:
             outside = low if low < -1 else high
             raise invalid("expert_ids", f"from -1 to {layer.num_experts - 1}", f"{outside} in MoE layer {index}")
-        if index not in routers and high >= 0:
+        if high >= 0 and not _is_replaced(layer):
             _refuse(layer, f". Set expert_ids[:, :, {index}] to -1 to let it choose")
         if not layer.is_served and (ids[:, :, index] < 0).diff().any():
             raise ArgumentError(f"{layer.name} does not run on moeroute, so a token's ids must be all -1 or none")
@@ -102,13 +101,13 @@ def replay_routing(model: nn.Module, expert_ids: Tensor) -> Iterator[None]:
     Recomputation uses its forward pass's ids, even after the block has ended.
     """
     decoder, layers = moe_layers(model)
-    routers = {index: router for index, layer in enumerate(layers) if (router := _replaced_router(layer)) is not None}
+    routers = {router: i for i, layer in enumerate(layers) if _is_replaced(layer) for router in layer.routers.values()}
     if not routers:
         _refuse(layers[0], "")
     _check_ids(expert_ids, layers, routers)
     # A copy, since the caller may change theirs before a recomputation.
-    ids = expert_ids.to(_device_of(decoder, expert_ids), torch.int32).permute(2, 0, 1, 3)[list(routers)]
-    with taps.opened(_Replay(ids, routers), decoder, list(routers.values())):
+    ids = expert_ids.to(_device_of(decoder, expert_ids), torch.int32).permute(2, 0, 1, 3)[list(routers.values())]
+    with taps.opened(_Replay(ids, routers), decoder, list(routers)):
         yield
 
 

@@ -7,6 +7,7 @@ A term is an ATen operator's name and its arguments. Copies and casts between fl
 
 import copy
 import functools
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -108,7 +109,7 @@ def trace(
 
 
 def _why_untraceable(error: Exception) -> str:
-    kind, message = type(error).__name__, str(error).strip().partition("\n")[0].rstrip(".")
+    kind, message = type(error).__name__, textwrap.shorten(str(error), 100)
     if "DataDependent" in kind or "DynamicOutputShape" in kind:
         return "its steps depend on the values of its input, so it cannot be traced without data"
     return f"it fails when traced without data ({kind}: {message})"
