@@ -165,6 +165,16 @@ def test_threads_whose_nodes_have_the_same_numbers(model, reentrant):
         assert_equal(gradients(shared, loss), plain_gradients(model, ids))
 
 
+@each_kind
+def test_a_backward_pass_that_failed_leaves_nothing_to_the_next(model, reentrant):
+    trained = for_training(model, reentrant)
+    failing, usual = loss_under(random_ids(), trained), loss_under(None, trained)
+    with trained.model.layers[0].mlp.gate.weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError) as _:
+        failing.backward()
+    trained.zero_grad()
+    assert_equal(gradients(trained, usual), plain_gradients(model, None))
+
+
 def test_a_graph_does_not_keep_the_model_alive_once_it_has_gone(model):
     trained = for_training(model, reentrant=False)
     loss, router = loss_under(random_ids(), trained), weakref.ref(trained.model.layers[0].mlp.gate)

@@ -13,7 +13,6 @@ from rich.text import Text
 from torch import Tensor
 
 from moeroute.cli.options import Device
-from moeroute.ops.balance import expert_load
 from moeroute.ops.quantization import FORMATS
 from moeroute.runtime.errors import ArgumentError
 
@@ -65,9 +64,9 @@ def generate(
             print(printable(text), end="\n\n" if stream_end else "", flush=True)
 
     streamer = Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    whole, speeds = timed_generation(loaded, ids, tokens, streamer)
+    load, speeds = timed_generation(loaded, ids, tokens, streamer)
     print(f"Loaded in {load_seconds:.1f} s. {speeds}\n{memory_in_use(loaded)}")
-    draw_loads(expert_loads(loaded, hf.patch(loaded).experts, whole))
+    draw_loads(load)
 
 
 def printable(text: str) -> str:
@@ -105,18 +104,20 @@ class _Clock:
 
 
 def timed_generation(model: Any, ids: Tensor, tokens: int, streamer: Any = None) -> tuple[Tensor, str]:
-    """The prompt with its greedy continuation, and a line on the speed of each."""
+    """The expert load of the prompt and its greedy continuation, and a line on the speed of each."""
+    from moeroute.hf import record_routing
 
     def run(ids: Tensor, **options: Any) -> Tensor:
         greedy = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": False}
         return model.generate(ids, attention_mask=torch.ones_like(ids), **greedy, **options)
 
     run(ids[:, :_WARM_UP_TOKENS], max_new_tokens=2, min_new_tokens=2)  # Compiles the kernels.
-    whole = run(ids, max_new_tokens=tokens, streamer=(clock := _Clock(streamer)))
+    with record_routing(model) as recording:
+        run(ids, max_new_tokens=tokens, streamer=(clock := _Clock(streamer)))
     start, first, *later = clock.times
     prompt = f"Prompt: {ids.shape[1]} tokens at {ids.shape[1] / (first - start):.1f} tokens/s."
     rate = f" at {len(later) / (later[-1] - first):.1f} tokens/s" if later else ""
-    return whole, f"{prompt} Answer: {len(later) + 1} token{'s' * bool(later)}{rate}."
+    return recording.load, f"{prompt} Answer: {len(later) + 1} token{'s' * bool(later)}{rate}."
 
 
 def memory_in_use(model: Any) -> str:
@@ -131,26 +132,7 @@ def memory_in_use(model: Any) -> str:
     return f"{line} Peak memory: {peak / 1e9:.2f} GB."
 
 
-@torch.inference_mode()
-def expert_loads(model: Any, experts_names: list[str], ids: Tensor) -> list[Tensor]:
-    """Slots per expert in each layer, for one pass over `ids`."""
-    loads = []
-
-    def count(experts: Any, arguments: tuple[Tensor, ...]) -> None:
-        rows, *choice = arguments
-        if choice:
-            loads.append(expert_load(choice[0], len(experts.down_proj)).cpu())
-        else:  # Llama 4 gives each expert a run of rows, which are zero unless it was chosen.
-            loads.append(rows.unflatten(0, (len(experts.down_proj), -1)).any(2).sum(1).cpu())
-
-    hooks = [model.get_submodule(name).register_forward_pre_hook(count) for name in experts_names]
-    model(ids.to(model.device), logits_to_keep=1)
-    for hook in hooks:
-        hook.remove()
-    return loads
-
-
-def draw_loads(loads: list[Tensor]) -> None:
+def draw_loads(loads: Tensor) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     console.print("Expert load: a row per layer, a column per expert, then busiest / mean")
     for layer, load in enumerate(loads):
