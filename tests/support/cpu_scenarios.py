@@ -16,10 +16,12 @@ import torch
 
 import moeroute
 from moeroute.ops.dispatch import NO_OPTIONS
+from moeroute.ops.linear import linear
 from moeroute.ops.plan import sort_slots
 from moeroute.verify import accuracy
 from support import Inputs, assert_same_bits, guard_outputs, random_calls
-from support.experts import assert_experts, experts_problem
+from support.experts import assert_by_row, assert_experts_and_gradients, experts_problem
+from support.quantized import checkpoint_codes
 
 
 def route_and_check(seed=0):
@@ -170,20 +172,65 @@ def kernels():
         for call in random_calls.CALLS:
             with guard_outputs():
                 call(Draw(random.Random(seed), "cpu", 300, GATES))
-    for count, hidden, width in (1, 37, 21), (20, 37, 21), (90, 128, 75), (5, 96, 32):
-        tensors = [at_page_end(x) for x in experts_problem(Inputs("cpu"), count, 2, 2, hidden, width, torch.bfloat16)]
-        if count == 5:
-            tensors[3:] = (at_page_end(x.mT).mT for x in tensors[3:])
-        assert_experts(tensors)
+    products()
     every_16_bit_value()
 
 
-def kernels_with_sixteen_lanes():
-    """AVX-512's vectors and masks, which LLVM can split for any processor."""
-    from moeroute.backends.cpu.jit import target
+def products():
+    inputs = Inputs("cpu")
+    for count, hidden, width in (1, 37, 21), (20, 37, 21), (90, 139, 75):
+        tensors = [at_page_end(x) for x in experts_problem(inputs, count, 2, 2, hidden, width, torch.bfloat16)]
+        with guard_outputs():
+            assert_experts_and_gradients(tensors, at_page_end(inputs.normal(count, hidden, dtype=torch.bfloat16)))
+    for scheme in "int8 by row", "int4 by 128 with zeros", "fp8 by block", "mxfp4":
+        weight, exact = checkpoint_codes(inputs, scheme, 1, 70, 200)
+        rows, weight = inputs.integers(-127, 128, 11, 200).bfloat16(), weight.like(at_page_end(weight.packed[0]))
+        rows[:, ::32] = 127  # So that no rounding changes them.
+        whole = linear(at_page_end(rows), weight)
+        assert_by_row(whole, rows.double() @ exact[0].T)
+        for count in range(1, 7):
+            assert_same_bits(linear(rows[:count], weight), whole[:count])
 
-    target.AVX512, target.NATIVE_LANES, target.REGISTERS = True, 16, 32
+
+def kernels_with_sixteen_lanes():
+    """AVX-512's vectors and masks, which LLVM can split for any processor. Plain arithmetic stands in for the rest."""
+    from moeroute.backends.cpu.jit import target, values
+    from moeroute.backends.cpu.jit.floats import split_pairs
+    from moeroute.backends.cpu.jit.values import I32
+
+    target.AVX512, target.VNNI, target.BFLOAT16_DOT, target.NATIVE_LANES, target.REGISTERS = True, True, True, 16, 32
+    from moeroute.backends.cpu.jit import integers
+
+    def vdpbf16ps(x, y, total):
+        for pair in zip(split_pairs(x.view(I32)), split_pairs(y.view(I32)), strict=True):
+            total = values.fma(*pair, total)
+        return total
+
+    def vpdpbusd(unsigned, signed, total):
+        for shift in range(0, 32, 8):
+            total += (unsigned.view(I32) << shift).unsigned_shift(24) * ((signed.view(I32) << shift) >> 24)
+        return total
+
+    def vpshufb(table, index, narrow=integers.look_up):
+        return values.concatenate([narrow(table, index[:32]), narrow(table, index[32:])])
+
+    values.pair_dot, integers.dot_fours, integers.look_up = vdpbf16ps, vpdpbusd, vpshufb
     kernels()
+
+
+def products_compile():
+    """For a processor that this one cannot stand in for."""
+    from moeroute.backends.cpu.jit.compiler import compile_kernel
+
+    variants = [
+        ("float_block", "bfloat16", "float32", False),
+        ("outer", "bfloat16", "bfloat16"),
+        ("integer_block", 128, "int8", 0, "float32", False, False),
+        ("integer_block", 32, "mxfp4", 32, "uint8", False, False),
+        ("fp8_block", 128, "fp8", 128, "float32", True, False),
+    ]
+    for name, *variant in variants:
+        compile_kernel(f"gemm.kernels.{name}", variant)
 
 
 def every_16_bit_value():

@@ -5,9 +5,8 @@ A panel is 16 rows, so that a vector of 32-bit lanes holds a few values of each 
     scales  [groups][16], or [groups] where the panel's rows share them
     zeros   [groups][16] int8, if the format has them
             padding to a whole line
-    values  int8         [K / 4][16][4]
+    values  int8, fp8    [K / 4][16][4]
             int4, mxfp4  [K / 8][16][4]: byte i has value i in its low half and value i + 4 in its high half
-            fp8          [K][16]
 
 N is padded to whole panels, and K to a multiple of 32, with zeros. int4 is stored plus 8.
 """
@@ -121,13 +120,9 @@ def pack(format: Format, codes: Codes) -> Tensor:
     values = _panels(pad(codes.values.view(torch.uint8), (0, format.padded_k - format.k)))
     if format.name == "int4":
         values = (values + 8) & 15
+    values = _split_last(values, 4).view(torch.int32).squeeze(-1)
     if BITS[format.name] == 4:
-        low, high = (
-            _split_last(values, 4).view(torch.int32).squeeze(-1).unflatten(-1, (format.padded_k // 8, 2)).unbind(-1)
-        )
-        values = low | high << 4
-    elif format.name == "int8":
-        values = _split_last(values, 4).view(torch.int32).squeeze(-1)
+        values = values[..., ::2] | values[..., 1::2] << 4
 
     packed = values.new_zeros((*values.shape[:-2], format.panel_bytes), dtype=torch.uint8)
     stored = _regions(format, packed)
@@ -184,14 +179,14 @@ def _panels(matrix: Tensor) -> Tensor:
 
 
 def _regions(format: Format, packed: Tensor) -> Codes:
-    """Views [..., panels, rows, columns] of each part, where a column of values is a word, or for fp8 a byte."""
+    """Views [..., panels, rows, columns] of each part, where a column of values is a word."""
 
     def region(start: int, end: int, dtype: torch.dtype, rows: int = PANEL_N) -> Tensor:
         return _split_last(packed[..., start:end].view(dtype), rows).mT
 
     zeros_end = format.zeros_offset + format.groups * PANEL_N
     return Codes(
-        region(format.values_offset, format.panel_bytes, torch.uint8 if format.name == "fp8" else torch.int32),
+        region(format.values_offset, format.panel_bytes, torch.int32),
         region(0, format.zeros_offset, format.scale_dtype, 1 if format.shares_scales else PANEL_N),
         region(format.zeros_offset, zeros_end, torch.int8) if format.has_zeros else None,
     )

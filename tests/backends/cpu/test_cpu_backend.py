@@ -22,6 +22,7 @@ from support import Inputs, allocating_with, assert_same_bits, each_dtype, guard
 from support.experts import experts_problem
 
 AVX2 = "+64bit,+avx,+avx2,+bmi,+bmi2,+cmov,+f16c,+fma,+lzcnt,+popcnt,+sse,+sse2,+sse3,+sse4.1,+sse4.2,+ssse3"
+AVX512 = "+avx512f,+avx512bw,+avx512vl,+avx512dq"
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 SHOWING = """
 from moeroute.backends.cpu.jit.debugging import show
@@ -63,6 +64,12 @@ def test_every_kernel_on_each_target_with_inputs_at_the_end_of_a_page(target):
 @pytest.mark.skipif(HAS_AVX512, reason="this processor has sixteen lanes of its own")
 def test_every_kernel_with_sixteen_lanes(tmp_path):
     run("kernels_with_sixteen_lanes", MOEROUTE_CACHE_DIR=tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("extra", ["+avxvnni", AVX512, f"{AVX512},+avx512vnni,+avx512bf16"])
+def test_the_products_compile_for_other_processors(extra):
+    run("products_compile", NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES=f"{AVX2},{extra}")
 
 
 def test_a_kernel_can_show_its_values(tmp_path, monkeypatch, capfd):

@@ -17,6 +17,8 @@ Maybe = Tensor | None
 Gather = Callable[[Tensor, Maybe, int], Tensor]
 """Takes the weight, the offsets and the number of rows."""
 
+_MOST_VALUE_BYTES = {"fp8": 4, "int8": 2}  # In a rounded row, on any processor.
+
 
 class Block(NamedTuple):
     """The GEMM kernel's parameters for one weight. Strides are in bytes."""
@@ -46,7 +48,9 @@ def block_for(format: Format, weight: Meta, transposes: bool, dtype: torch.dtype
             code = Kernel("gemm.kernels.packed_transposed_block", dtype, *layout)
             inner = Kernel("gemm.kernels.float_block", dtype, dtype, False)
             return Block(code.address, expert_stride, 0, format.panel_bytes, k, CHUNK_K, inner.address)
-        code = Kernel("gemm.kernels.packed_block", _rounded_group(format), *layout)
+        code = Kernel(
+            f"gemm.kernels.{'fp8' if format.name == 'fp8' else 'integer'}_block", _rounded_group(format), *layout
+        )
         return Block(code.address, expert_stride, format.panel_bytes // PANEL_N, format.panel_bytes, k, PANEL_N)
     size, is_transposed = weight.itemsize, k_stride != 1 and k > 1
     if is_transposed and n_stride != 1 and n > 1:
@@ -86,7 +90,7 @@ def _rounded_group(format: Format) -> int:
 def row_rounder(format: Format, rows: Rows, experts: int) -> tuple[Callable[[Tensor, Any], Tensor], int]:
     """A function of rows and their offsets, or None, that gives what a packed block takes; and its bytes a row."""
     group = _rounded_group(format)
-    row_bytes = -(-format.k // group) * (group * (4 if format.name == "fp8" else 1) + GROUP_TRAILER)
+    row_bytes = -(-format.k // group) * (group * _MOST_VALUE_BYTES.get(format.name, 1) + GROUP_TRAILER)
     new_rows = allocator(CPU, torch.uint8, row_bytes)
     kernel = Kernel("gemm.kernels.round_rows", rows.dtype, format.name, group).bind(
         "source out offsets", "row_count", stride=rows.row_stride, out_stride=row_bytes, k=format.k, experts=experts

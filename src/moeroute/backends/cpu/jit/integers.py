@@ -16,7 +16,6 @@ from moeroute.backends.cpu.jit.values import (
     call,
     constants,
     full,
-    intrinsic,
     llvm_type,
     where,
 )
@@ -49,22 +48,9 @@ def dot_pairs(unsigned: Value, signed: Value) -> Value:
     return Value(call(name, llvm_type(I16, signed.lanes // 2), unsigned.ir, signed.ir))
 
 
-def add_pairs(halves: Value) -> Value:
-    """Each two int16 as one int32. Needs AVX2."""
-    ones = full(I16, halves.lanes, 1)
-    return Value(call(_x86("pmadd.wd", "pmaddw.d", halves), llvm_type(I32, halves.lanes // 2), halves.ir, ones.ir))
-
-
-def magnitude(x: Value) -> Value:
-    """Unsigned, so that -128 has one."""
-    return intrinsic("llvm.umin", x, -x)
-
-
-def with_sign_of(x: Value, sign: Value) -> Value:
-    """x, negated where `sign` is negative. Where that is 0 it may be either x or 0."""
-    if x.lanes == 32:
-        return Value(call("llvm.x86.avx2.psign.b", x.ir.type, x.ir, sign.ir))
-    return where(sign < 0, -x, x)
+def dot_shorts(x: Value, y: Value) -> Value:
+    """The sums of two products of int16. Needs AVX2."""
+    return Value(call(_x86("pmadd.wd", "pmaddw.d", x), llvm_type(I32, x.lanes // 2), x.ir, y.ir))
 
 
 def look_up(table: Sequence[int], index: Value) -> Value:

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from moeroute.backends.cpu.jit import target
-from moeroute.backends.cpu.jit.floats import narrow, rounded, widen
+from moeroute.backends.cpu.jit.floats import narrow, rounded, split_pairs, widen
 from moeroute.backends.cpu.jit.memory import load, prefetch, read, store
 from moeroute.backends.cpu.jit.target import NATIVE_LANES as LANES
 from moeroute.backends.cpu.jit.tracing import inlined, subroutine, traced
 from moeroute.backends.cpu.jit.transposition import sum_four
-from moeroute.backends.cpu.jit.values import BF16, F32, I64, Kind, Value, fma, full, minimum, pair_dot
+from moeroute.backends.cpu.jit.values import BF16, F32, I32, I64, Kind, Value, fma, full, minimum, pair_dot
 from moeroute.backends.cpu.limits import BLOCK_N, LINE, SUMS_STRIDE
 
 TILE_N = 4
@@ -30,14 +30,16 @@ def prefetch_rows(rows: Value, offset: Value) -> None:
 def build_dot_product(kind: Kind, stored: Kind) -> Callable[..., None]:
     size, stored_size = kind.size, stored.size
     paired = kind is BF16 and target.BFLOAT16_DOT
-    elements = 2 * LANES if paired else LANES
-    step = elements * stored_size
+    splits = kind is BF16 and not paired  # Into even and odd values, which takes no shuffle across a register.
+    elements = 2 * LANES if kind is BF16 else LANES
+    step, tile_m = elements * stored_size, TILE_M * 2 // 3 if splits else TILE_M
 
-    def operand(held: Kind, array: Value, position: Value, lanes: Any) -> Value:
+    def operand(held: Kind, array: Value, position: Value, lanes: Any) -> list[Value]:
         values = load(held, elements, array + position * held.size, lanes)
-        if held is kind:
-            return values if paired else widen(kind, values)
-        return (narrow if paired else rounded)(kind, widen(held, values))
+        if held is not kind and kind is not BF16:
+            return [rounded(kind, widen(held, values))]
+        values = values if held is kind else narrow(kind, widen(held, values))
+        return split_pairs(values.view(I32)) if splits else [values if paired else widen(kind, values)]
 
     @traced
     def row_addresses(height: int, rows: Value, start: Value) -> list[Value]:
@@ -55,14 +57,20 @@ def build_dot_product(kind: Kind, stored: Kind) -> Callable[..., None]:
     @traced
     def advance(sums: Sequence[Value], addresses: Any, at: Value, ahead: Value, lanes: Any = None) -> list[Value]:
         rows, weight_rows = addresses
-        if len(rows) > TILE_M // 2:  # With less arithmetic, the loads themselves run far enough ahead.
-            for column in weight_rows:
-                for line in range(0, step, LINE):
-                    prefetch(column + ahead + line, 2)
-        weights = [operand(stored, column, at, lanes) for column in weight_rows]
-        values = (operand(kind, row, at, lanes) for row in rows)
-        terms = ((value, weight) for value in values for weight in weights)
-        return [(pair_dot if paired else fma)(*term, partial) for term, partial in zip(terms, sums, strict=True)]
+        for column in weight_rows:
+            for line in range(0, step, LINE):
+                prefetch(column + ahead + line, 2)
+        # The shorter side stays in registers while the other passes through.
+        values: dict[int, list[Value]] = {}
+        weights: dict[int, list[Value]] = {}
+        cells = [(i, j) for i in range(len(rows)) for j in range(TILE_N)]
+        sums = list(sums)
+        for i, j in cells if len(rows) >= TILE_N else sorted(cells, key=lambda cell: cell[1]):
+            values[i] = values.get(i) or operand(kind, rows[i], at, lanes)
+            weights[j] = weights.get(j) or operand(stored, weight_rows[j], at, lanes)
+            for term in zip(values[i], weights[j], strict=True):
+                sums[i * TILE_N + j] = (pair_dot if paired else fma)(*term, sums[i * TILE_N + j])
+        return sums
 
     @traced
     def add_totals(destination: Value, sums: Sequence[Value]) -> None:
@@ -109,7 +117,7 @@ def build_dot_product(kind: Kind, stored: Kind) -> Callable[..., None]:
         `rows` lists `m` addresses and a tile's worth of any others. `upcoming` is the next panel.
         """
         panel = start, length, weights, stride, n
-        tiles = (m + TILE_M - 1) // TILE_M
+        tiles = (m + tile_m - 1) // tile_m
         ahead = upcoming - weights if tiles > 1 else 2 * TILE_N * stride
         ahead_step, share = (step + tiles - 1) // tiles, length * stored_size // tiles
         least, taller = divmod(m, tiles)
@@ -118,11 +126,11 @@ def build_dot_product(kind: Kind, stored: Kind) -> Callable[..., None]:
             next_rows = rows + 8 * height if index + 1 < tiles else 0
             if height == 1:
                 sweep(1, sums, rows, panel, ahead, ahead_step, next_rows)
-            elif height == 2:
+            elif height == 2 or tile_m == 2:
                 sweep(2, sums, rows, panel, ahead, ahead_step, next_rows)
-            elif height == 3 or TILE_M == 3:
+            elif height == 3 or tile_m == 3:
                 sweep(3, sums, rows, panel, ahead, ahead_step, next_rows)
-            elif height == 4:
+            elif height == 4 or tile_m == 4:
                 sweep(4, sums, rows, panel, ahead, ahead_step, next_rows)
             elif height == 5:
                 sweep(5, sums, rows, panel, ahead, ahead_step, next_rows)

@@ -29,12 +29,13 @@ from moeroute.backends.cpu.jit.values import (
     pair_dot,
     where,
 )
-from moeroute.backends.cpu.limits import BLOCK_M, LINE, PANEL_BYTES, SUMS_STRIDE
+from moeroute.backends.cpu.limits import BLOCK_K_BYTES, BLOCK_M, LINE, PANEL_BYTES, SUMS_STRIDE
 
 TILE_M = 6
 TILE_VECTORS = target.REGISTERS // 8
 TILE_N = TILE_VECTORS * LANES
 STEP_BYTES = 4 * TILE_N  # Of the packed panel: one float32, or one pair of bfloat16, for each column of a tile.
+WIDE_STRIDE = 2 * BLOCK_K_BYTES + LINE  # Of a tile's rows, where they are widened to float32.
 
 
 def is_paired(kind: Kind) -> bool:
@@ -126,22 +127,20 @@ def build_outer_product(kind: Kind, stored: Kind, transposed: bool) -> Callable[
             store(cell, load(F32, LANES, cell) + where(exists, vector, 0.0))
 
     @traced
-    def next_line(height: int, rows: Value, offset: Value) -> list[Value]:
+    def widen_line(destination: Value, source: Value) -> None:
+        store(destination, load_floats(kind, line, source))
+
+    @traced
+    def next_line(height: int, rows: Value, offset: Value, wide: Value, i: Value) -> list[Value]:
         """Where each row's next steps are, as 4-byte values. Also fetch the same line of the next tile's rows."""
-        lines = [read(I64, rows, row) + offset for row in range(height)]
         for row in range(height, height + TILE_M):
             prefetch(read(I64, rows, row) + offset, 2)
-        if not widened:
-            return lines
-        wide = stack(height, steps_per_line, 4)
-        for row, address in enumerate(lines):
-            store(wide + row * steps_per_line * 4, load_floats(kind, steps_per_line, address))
-        return [wide + row * steps_per_line * 4 for row in range(height)]
+        return [wide + i * 4 + row * WIDE_STRIDE if widened else read(I64, rows, row) + offset for row in range(height)]
 
     @inlined
     def sweep(height: int, sums: int, rows: int, tile: Any, plan: Any, cursor: Any) -> Any:
         """One tile of rows against one of columns. `cursor` walks the next panel, as `plan` says."""
-        packed, start, length, n = tile
+        packed, start, length, n, wide = tile
         share, run_size, stride = plan
         run, within, lines_left = cursor
         partial = begin_sums(height, sums)
@@ -150,7 +149,7 @@ def build_outer_product(kind: Kind, stored: Kind, transposed: bool) -> Callable[
                 prefetch(run + within, 2)
                 run, within = (run, within + LINE) if within + LINE < run_size else (run + stride, 0)
             lines_left -= share
-            lines = next_line(height, rows, offset)
+            lines = next_line(height, rows, offset, wide, (offset - start) // size)
             for i in range(steps_per_line):
                 partial = advance(kind, partial, lines, i, packed)
                 packed += STEP_BYTES
@@ -191,18 +190,27 @@ def build_outer_product(kind: Kind, stored: Kind, transposed: bool) -> Callable[
         lines = runs * ((run_size + LINE - 1) // LINE)
         passes = (m + TILE_M - 1) // TILE_M * ((n + TILE_N - 1) // TILE_N) * (length // LINE)
         plan, cursor = ((lines + passes - 1) // passes, run_size, stride), (upcoming & -LINE, 0, lines)
-        while m > 0:
-            height = TILE_M if m >= TILE_M else min(m, 3)
+        tiles, wide = (m + TILE_M - 1) // TILE_M, stack(TILE_M, WIDE_STRIDE)
+        least, taller = divmod(m, tiles)
+        for index in range(tiles):
+            height = least + (index < taller)
+            for row in range(height if widened else 0):
+                for offset in range(0, length, LINE):
+                    widen_line(wide + row * WIDE_STRIDE + 2 * offset, read(I64, rows, row) + start + offset)
             for column in range(0, n, TILE_N):
-                out, tile = sums + 4 * column, (packed + 4 * column * steps, start, length, n - column)
+                out, tile = sums + 4 * column, (packed + 4 * column * steps, start, length, n - column, wide)
                 if height == 1:
                     cursor = sweep(1, out, rows, tile, plan, cursor)
                 elif height == 2:
                     cursor = sweep(2, out, rows, tile, plan, cursor)
                 elif height == 3:
                     cursor = sweep(3, out, rows, tile, plan, cursor)
+                elif height == 4:
+                    cursor = sweep(4, out, rows, tile, plan, cursor)
+                elif height == 5:
+                    cursor = sweep(5, out, rows, tile, plan, cursor)
                 else:
                     cursor = sweep(TILE_M, out, rows, tile, plan, cursor)
-            sums, rows, m = sums + height * SUMS_STRIDE, rows + 8 * height, m - height
+            sums, rows = sums + height * SUMS_STRIDE, rows + 8 * height
 
     return outer_product

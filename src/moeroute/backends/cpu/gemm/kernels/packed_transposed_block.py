@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from moeroute.backends.cpu.gemm.kernels.decoders import DECODERS, Layout
-from moeroute.backends.cpu.jit.floats import KINDS, store_floats
+from moeroute.backends.cpu.jit.floats import KINDS, split_pairs, store_floats
 from moeroute.backends.cpu.jit.memory import call_at, prefetch, read, stack, write
 from moeroute.backends.cpu.jit.target import NATIVE_LANES as LANES
 from moeroute.backends.cpu.jit.tracing import traced
@@ -21,19 +21,19 @@ _PANELS_AHEAD = 4
 def build(dtype: str, *described: Any) -> Callable[..., None]:
     kind, layout = KINDS[dtype], Layout(*described)
     decoder, size, chunk_bytes = DECODERS[layout.name], kind.size, layout.chunk_bytes
-    piece, piece_stride, group_size = BLOCK_K_BYTES // size, BLOCK_K_BYTES + LINE, layout.group_size or 1 << 40
+    piece, piece_stride, group_size = BLOCK_K_BYTES // size, BLOCK_K_BYTES + LINE, layout.weights_group
 
     @traced
     def decode_chunk(out: Value, panel: Value, chunk: Value, group: Value, groups: Value) -> None:
         for row in range(0, PANEL_N, LANES):
-            scales = layout.scales(panel, group, row) * decoder.unit
+            scales = layout.scales(panel, group, row)
             zeros = layout.zeros(panel, groups, group, row) + decoder.offset if layout.has_zeros else decoder.offset
             for k in range(CHUNK_K):
                 if decoder.is_integer:
                     value = ((decoder.step(chunk, k & -4, row).view(I32) << 24 - k % 4 * 8) >> 24).to(F32) - zeros
                 else:
-                    value = decoder.step(chunk, k, row)
-                store_floats(kind, out + (k * piece_stride + row * size), value * scales)
+                    value = split_pairs(decoder.step(chunk, k & -2, row))[k % 2]
+                store_floats(kind, out + (k * piece_stride + row * size), value * decoder.unit * scales)
 
     def block(
         sums: int,

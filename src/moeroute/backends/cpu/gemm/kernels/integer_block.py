@@ -1,4 +1,4 @@
-"""The block product for packed weights, on rows from `round_rows`. `float_block` describes its parameters.
+"""The block product for int8, int4 and mxfp4, on rows from `round_rows`. `float_block` describes its parameters.
 
 Each lane holds one column of the result, and takes the groups along K in order. So a row's sums are the same in a tile
 of any height, and so in any batch. Weights are decoded in registers for each tile of rows, by units that the
@@ -8,9 +8,8 @@ multiplications leave idle.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from moeroute.backends.cpu.gemm.kernels.chunk_products import add_chunk, offset_of
-from moeroute.backends.cpu.gemm.kernels.decoders import DECODERS, Layout
-from moeroute.backends.cpu.gemm.kernels.round_rows import row_kind
+from moeroute.backends.cpu.gemm.kernels.decoders import DECODERS, Layout, offset_of, row_kind
+from moeroute.backends.cpu.gemm.kernels.integer_tiles import add_chunk
 from moeroute.backends.cpu.jit import target
 from moeroute.backends.cpu.jit.memory import load, prefetch, read, stack, store
 from moeroute.backends.cpu.jit.target import NATIVE_LANES as LANES
@@ -27,16 +26,15 @@ _FRACTION = 8  # Bits below a byte, in the position up to which the next block h
 def build(group: int, *described: Any) -> Callable[..., None]:
     """The rows have a scale for each `group` values, which divides the weights' group."""
     layout = Layout(*described)
-    decoder, value_size = DECODERS[layout.name], row_kind(layout.name).size
+    decoder, value_size = DECODERS[layout.name], row_kind(DECODERS[layout.name]).size
     group_bytes, chunk_bytes, chunks_per_group = (
         group * value_size + GROUP_TRAILER,
         layout.chunk_bytes,
         group // CHUNK_K,
     )
-    group_size, rounds_per_chunk = layout.group_size or 1 << 40, chunk_bytes // LINE // _STREAMS
-    # The registers for sums. fp8 takes the most decoding, so its tallest tile is narrower.
-    budget = 20 if target.REGISTERS == 32 else 8 if decoder.is_integer else 12
-    tile_m = budget // (_VECTORS if LANES < 16 else 4 if decoder.is_integer else 2)
+    group_size, rounds_per_chunk = layout.weights_group, chunk_bytes // LINE // _STREAMS
+    budget = 20 if target.REGISTERS == 32 else 8  # Registers for sums.
+    tile_m = budget // max(_VECTORS, _STREAMS if LANES == 16 else 1)
 
     def panels_of(height: int) -> int:
         return next((count for count in (4, 2) if height * count * _VECTORS <= budget), 1)
@@ -65,12 +63,7 @@ def build(group: int, *described: Any) -> Callable[..., None]:
     @traced
     def begin_group(tile: Any, index: Value) -> list[Value]:
         rows, panels = tile
-        starts = [
-            full(I32, LANES, load(I32, 0, trailer + 4) if offset_of(decoder) else 0)
-            if decoder.is_integer
-            else full(F32, LANES, 0)
-            for trailer in trailers(rows, index)
-        ]
+        starts = [full(I32, LANES, load(I32, 0, at + 4) if offset_of(decoder) else 0) for at in trailers(rows, index)]
         return [start for start in starts for _ in columns_of(panels)]
 
     @traced
@@ -98,7 +91,7 @@ def build(group: int, *described: Any) -> Callable[..., None]:
             zeros = layout.zeros(panel, groups, its_group, row) if layout.has_zeros else None
             for i, trailer in enumerate(trailers(rows, index)):
                 position = i * len(columns) + j
-                value = partial[position].to(F32) * (load(F32, 0, trailer) if decoder.is_integer else decoder.unit)
+                value = partial[position].to(F32) * load(F32, 0, trailer)
                 if zeros is not None:
                     value = fma(-zeros, load(F32, 0, trailer + 8), value)
                 cell = totals + position * 4 * LANES
