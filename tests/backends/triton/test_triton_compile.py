@@ -45,13 +45,13 @@ def calls_of_formats():
 
 
 def packed_loads(binary):
-    """The bytes that a thread takes at once in the copy of the largest tile of packed data, which is the values'."""
+    """The bytes that a thread takes at once in the copy of the largest tile of words, which is the values'."""
     code = binary.path("ttgir").read_text()
-    copies = re.findall(r"async_copy_global_to_local.*: tensor<(\d+)x(\d+)x!tt.ptr<i(8|32)>, (#\w+)>", code)
+    copies = re.findall(r"async_copy_global_to_local.*: tensor<(\d+)x(\d+)x!tt.ptr<i32>, (#\w+)>", code)
     if not copies:
         return 0
-    *_, bits, layout = max(copies, key=lambda copy: math.prod(map(int, copy[:3])))
-    return int(re.search(rf"{layout} = #ttg.blocked<{{sizePerThread = \[(\d+)", code)[1]) * int(bits) // 8
+    *_, layout = max(copies, key=lambda copy: math.prod(map(int, copy[:2])))
+    return int(re.search(rf"{layout} = #ttg.blocked<{{sizePerThread = \[(\d+)", code)[1]) * 4
 
 
 def describe(binary):

@@ -7,7 +7,7 @@ fields are put in bfloat16's places is too small by the difference of the biases
 import triton
 import triton.language as tl
 
-from moeroute.backends.triton.floats import in_pairs, widen
+from moeroute.backends.triton.floats import widen
 from moeroute.backends.triton.target import INTERPRETED
 
 _BOTH = tl.constexpr(0x10001)  # Repeats a pattern in each half of a word.
@@ -21,12 +21,13 @@ def for_arithmetic(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _spread(words: tl.tensor, half: tl.tensor) -> tl.tensor:
-    """The two bytes of a word's low or high `half`, each at the bottom of a half of its own."""
+    """The two bytes of a word's low or high `half`, each extended by its sign to a half of its own."""
     if INTERPRETED:
         words >>= 16 * half
         pairs = (words & 0xFF) | ((words & 0xFF00) << 8)
+        pairs |= (pairs & (0x80 * _BOTH)) * 0x1FE
     else:
-        selectors = 0x4140 + 0x0202 * half
+        selectors = 0x9180 + 0x2222 * half
         pairs = tl.inline_asm_elementwise("prmt.b32 $0, $1, 0, $2;", "=r,r,r", [words, selectors], tl.uint32, True, 1)
     return pairs
 
@@ -53,7 +54,7 @@ def _plus_128(pairs: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def decode_words(words: tl.tensor, P: tl.constexpr, SHUFFLES: tl.constexpr) -> tl.tensor:
+def decode(words: tl.tensor, P: tl.constexpr, SHUFFLES: tl.constexpr) -> tl.tensor:
     """A matrix of words, with each replaced by its values: side by side, or in the order of `shuffled`."""
     N: tl.constexpr = words.shape[0]
     WORDS: tl.constexpr = words.shape[1]
@@ -62,6 +63,8 @@ def decode_words(words: tl.tensor, P: tl.constexpr, SHUFFLES: tl.constexpr) -> t
     nibble = pair // 2 * 4
     if P.name == "int8":  # The sign bit turns the second 128 into 256.
         values = _plus_128(pairs, 0x7F) - _plus_128(pairs, 0x80)
+    elif P.name == "fp8":
+        values = _as_floats((pairs << 4) & (0x87F0 * _BOTH)) * 2.0**120
     elif P.name == "int4":
         values = _plus_128(pairs >> nibble, 0xF) - (128.0 + 8)
     else:  # One product makes two copies, with the sign at bit 15 and the rest at bit 6.
@@ -79,16 +82,6 @@ def shuffled(k: tl.tensor) -> tl.tensor:
     Tensor cores deal pairs to four threads in turn, so in this order each thread decodes whole words.
     """
     return k // 32 * 32 + k // 2 % 4 * 8 + k // 8 % 4 * 2 + k % 2
-
-
-@triton.jit
-def decode_fp8(codes: tl.tensor) -> tl.tensor:
-    even, odd = tl.split(in_pairs(codes.to(tl.int8, bitcast=True).to(tl.int16)))  # The sign fills the high byte.
-    if INTERPRETED:
-        pairs = even.to(tl.uint16).to(tl.uint32) | (odd.to(tl.uint32) << 16)
-    else:
-        pairs = tl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [even, odd], tl.uint32, True, 1)
-    return tl.reshape(_as_floats((pairs << 4) & (0x87F0 * _BOTH)) * 2.0**120, codes.shape)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, int32
 
-from moeroute.backends.formats import BITS, CHUNK_K, FLOATING, PANEL_N
+from moeroute.backends.formats import BITS, CHUNK_K, FLOATING
 from moeroute.backends.protocol import GemmInputs, GemmSpec
 from moeroute.backends.triton.compiler import architecture
 from moeroute.backends.triton.floats import load_float
@@ -130,7 +130,7 @@ def _is_vectorised(inputs: GemmInputs, weights: Weights) -> bool:
     rows, weight, half = inputs.rows, inputs.weight, weights.n // 2 if weights.strip else weights.n
     loads: list[tuple[int, ...]] = [(rows.itemsize, rows.row_stride, weights.k)]
     if weights.packing is not None:
-        loads.append((1 if weights.packing.name == "fp8" else 4, half if weights.strip else 0, 0))
+        loads.append((4, half if weights.strip else 0))
     elif weights.k_stride == 1:
         loads.append((weight.itemsize, weights.expert_stride, weights.n_stride))
     elif weights.n_stride == 1:
@@ -158,8 +158,7 @@ def _fit(tiling: Tiling, spec: GemmSpec, inputs: GemmInputs, weights: Weights) -
 
 def grouped_gemm(spec: GemmSpec, inputs: GemmInputs) -> RowsLaunch:
     rows, low, device, dtype = inputs.rows, inputs.low, inputs.rows.device, inputs.rows.dtype
-    # fp8 has a panel's rows in one vector, which a narrower strip would cut.
-    strip = 0 if spec.activation.gate != "halves" else PANEL_N if spec.format.name == "fp8" else _STRIP
+    strip = _STRIP if spec.activation.gate == "halves" else 0
     weights = Weights.of(spec.format, inputs.weight, dtype, spec.transposes, strip)
     tensors: dict[str, Any] = {
         "rows": rows,

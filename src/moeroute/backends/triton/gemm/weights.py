@@ -10,7 +10,7 @@ import triton.language as tl
 from moeroute.backends import formats
 from moeroute.backends.formats import Format, matrices_of
 from moeroute.backends.triton.floats import round_to, round_to_tf32, widen
-from moeroute.backends.triton.gemm.decoding import decode_exponents, decode_fp8, decode_words, for_arithmetic, shuffled
+from moeroute.backends.triton.gemm.decoding import decode, decode_exponents, for_arithmetic, shuffled
 from moeroute.backends.triton.gemm.tiling import below
 from moeroute.runtime.metadata import Meta
 
@@ -182,15 +182,10 @@ def _dequantize(
 ) -> tl.tensor:
     """A tile of the matrix as it is stored, in bfloat16 or float32."""
     P: tl.constexpr = W.packing
-    n, values = tile_rows(block, N, W)[:, None], panels + P.values_offset
-    if P.name == "fp8":
-        k = tile_columns(step, K, W)[None, :]
-        tile = decode_fp8(tl.load(values + _in_panels(n, k, 1, W), (n < P.n) & below(k, P.k, K), other=0))
-    else:
-        WORDS: tl.constexpr = K // P.per_word
-        word = step * WORDS + tl.arange(0, WORDS)[None, :]
-        words = values.to(tl.pointer_type(tl.uint32)) + _in_panels(n, word, 4, W)
-        tile = decode_words(tl.load(words, (n < P.n) & below(word, P.k // P.per_word, WORDS), other=0), P, W.shuffles)
+    WORDS: tl.constexpr = K // P.per_word
+    n, word = tile_rows(block, N, W)[:, None], step * WORDS + tl.arange(0, WORDS)[None, :]
+    words = (panels + P.values_offset).to(tl.pointer_type(tl.uint32)) + _in_panels(n, word, 4, W)
+    tile = decode(tl.load(words, (n < P.n) & below(word, P.k // P.per_word, WORDS), other=0), P, W.shuffles)
 
     SPAN: tl.constexpr = K if P.group_size >= P.k else _gcd(K, P.group_size)  # Values that are sure to share a group.
     first = step * K + tl.arange(0, K // SPAN)[None, :] * SPAN
