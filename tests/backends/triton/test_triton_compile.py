@@ -5,7 +5,6 @@ Triton cannot compile in a process where it interprets, so this file also runs a
 
 import itertools
 import json
-import math
 import re
 import subprocess
 import sys
@@ -44,14 +43,13 @@ def calls_of_formats():
         yield partial(applying_experts, count, 1056, 544, dtype, learners=["tokens"], scheme=scheme, **options)
 
 
-def packed_loads(binary):
-    """The bytes that a thread takes at once in the copy of the largest tile of words, which is the values'."""
+def copies_whole_vectors(binary):
+    """Whether a thread takes 16 bytes at once of the largest tile of words, or else all of its share."""
     code = binary.path("ttgir").read_text()
     copies = re.findall(r"async_copy_global_to_local.*: tensor<(\d+)x(\d+)x!tt.ptr<i32>, (#\w+)>", code)
-    if not copies:
-        return 0
-    *_, layout = max(copies, key=lambda copy: math.prod(map(int, copy[:2])))
-    return int(re.search(rf"{layout} = #ttg.blocked<{{sizePerThread = \[(\d+)", code)[1]) * 4
+    words, layout = max((int(rows) * int(columns), layout) for rows, columns, layout in copies)
+    at_once = int(re.search(rf"{layout} = #ttg.blocked<{{sizePerThread = \[(\d+)", code)[1])
+    return at_once >= min(4, words // (32 * binary.metadata.num_warps))
 
 
 def describe(binary):
@@ -62,7 +60,7 @@ def describe(binary):
         "constants": str(constants),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "accesses": sorted(set(re.findall(r"\b(?:ld|st)\.global\S*", ptx))),
-        "packed_vectors": packed_loads(binary) if getattr(constants.get("W"), "packing", None) else None,
+        "packed_vectors": copies_whole_vectors(binary) if getattr(constants.get("W"), "packing", None) else None,
         "whole_vectors": (0,) in binary.source.attrs and constants.get("HIDDEN", 1) % 16 == 0,
     }
 
@@ -92,7 +90,7 @@ def every_kernel():
 def assert_efficient(built):
     assert built and [binary for binary in built if binary["stack"]] == []
     for binary in built:
-        assert binary["packed_vectors"] is None or binary["packed_vectors"] >= 16, binary
+        assert binary["packed_vectors"] is not False, binary
         if binary["kernel"] in ROW_KERNELS and binary["whole_vectors"]:
             assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(binary["accesses"]), binary
 

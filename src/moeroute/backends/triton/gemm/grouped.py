@@ -141,16 +141,18 @@ def _is_vectorised(inputs: GemmInputs, weights: Weights) -> bool:
 
 
 def _fit(tiling: Tiling, spec: GemmSpec, inputs: GemmInputs, weights: Weights) -> tuple[Tiling, Weights]:
-    rows, format = inputs.rows, spec.format
+    rows, format, is_hopper = inputs.rows, spec.format, architecture(inputs.rows.device) == HOPPER
     if format.is_packed:
         is_wide = rows.itemsize == 4 or (rows.dtype is torch.float16 and weights.scaled == "values")
         if tiling.m == LEAST_SIDE and BITS[format.name] == 4 and not spec.transposes and not is_wide:
             weights = dataclasses.replace(weights, shuffles=True)
             # Either way, as many bytes are in flight as with other weights.
             tiling = dataclasses.replace(tiling, **{"stages": 7} if weights.scaled == "step" else {"k": 2 * tiling.k})
+        if weights.scaled == "step" and not is_hopper:  # There, operands take no room beside the two sets of sums.
+            tiling = dataclasses.replace(tiling, m=min(tiling.m, 64))
     else:
         is_wide = 4 in (rows.itemsize, inputs.weight.itemsize)
-        if tiling.m == 128 and architecture(rows.device) == HOPPER:  # Its tensor cores outrun a smaller tile's loads.
+        if tiling.m == 128 and is_hopper:  # Its tensor cores outrun a smaller tile's loads.
             tiling = dataclasses.replace(tiling, n=2 * tiling.n)
     tiling = tiling.within(tiling.m, weights.n, weights.k, CHUNK_K if format.is_packed else LEAST_SIDE)
     return tiling.fit(is_wide, _is_vectorised(inputs, weights)), weights

@@ -187,7 +187,9 @@ def _dequantize(
     words = (panels + P.values_offset).to(tl.pointer_type(tl.uint32)) + _in_panels(n, word, 4, W)
     tile = decode(tl.load(words, (n < P.n) & below(word, P.k // P.per_word, WORDS), other=0), P, W.shuffles)
 
-    SPAN: tl.constexpr = K if P.group_size >= P.k else _gcd(K, P.group_size)  # Values that are sure to share a group.
+    # Values that are sure to share a group. Given one scale a row, the compiler would not decode in registers.
+    MOST: tl.constexpr = K // 2 if W.scaled == "values" else K
+    SPAN: tl.constexpr = MOST if P.group_size >= P.k else _gcd(MOST, P.group_size)
     first = step * K + tl.arange(0, K // SPAN)[None, :] * SPAN
     group, exists = first // P.group_size, (n < P.n) & below(first, P.k, K)
     tile = tl.reshape(tile, (N, K // SPAN, SPAN))
