@@ -7,7 +7,7 @@ fields are put in bfloat16's places is too small by the difference of the biases
 import triton
 import triton.language as tl
 
-from moeroute.backends.triton.floats import widen
+from moeroute.backends.triton.floats import in_pairs, widen
 from moeroute.backends.triton.target import INTERPRETED
 
 _BOTH = tl.constexpr(0x10001)  # Repeats a pattern in each half of a word.
@@ -20,15 +20,14 @@ def for_arithmetic(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _spread(words: tl.tensor, half: tl.tensor) -> tl.tensor:
-    """The two bytes of a word's low or high `half`, each extended by its sign to a half of its own."""
+def _pair_up(low: tl.tensor, low_byte: tl.tensor, high: tl.tensor, high_byte: tl.tensor) -> tl.tensor:
+    """A byte of each of two words, extended by its sign to half a word."""
     if INTERPRETED:
-        words >>= 16 * half
-        pairs = (words & 0xFF) | ((words & 0xFF00) << 8)
+        pairs = (low >> 8 * low_byte & 0xFF) | (high >> 8 * high_byte & 0xFF) << 16
         pairs |= (pairs & (0x80 * _BOTH)) * 0x1FE
     else:
-        selectors = 0x9180 + 0x2222 * half
-        pairs = tl.inline_asm_elementwise("prmt.b32 $0, $1, 0, $2;", "=r,r,r", [words, selectors], tl.uint32, True, 1)
+        operands = [low, high, 0xC480 + 0x11 * low_byte + 0x1100 * high_byte]
+        pairs = tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.uint32, True, 1)
     return pairs
 
 
@@ -54,25 +53,41 @@ def _plus_128(pairs: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def decode(words: tl.tensor, P: tl.constexpr, SHUFFLES: tl.constexpr) -> tl.tensor:
-    """A matrix of words, with each replaced by its values: side by side, or in the order of `shuffled`."""
-    N: tl.constexpr = words.shape[0]
-    WORDS: tl.constexpr = words.shape[1]
-    pair = tl.arange(0, P.per_word // 2).to(tl.uint32)[None, None, :]
-    pairs = _spread(words[:, :, None], pair % 2)
-    nibble = pair // 2 * 4
-    if P.name == "int8":  # The sign bit turns the second 128 into 256.
+def _decode_pairs(pairs: tl.tensor, nibble: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """`nibble` is where in its byte a 4-bit value starts."""
+    if W.packing.name == "int8":  # The sign bit turns the second 128 into 256.
         values = _plus_128(pairs, 0x7F) - _plus_128(pairs, 0x80)
-    elif P.name == "fp8":
+    elif W.packing.name == "fp8":
         values = _as_floats((pairs << 4) & (0x87F0 * _BOTH)) * 2.0**120
-    elif P.name == "int4":
+    elif W.packing.name == "int4":
         values = _plus_128(pairs >> nibble, 0xF) - (128.0 + 8)
     else:  # One product makes two copies, with the sign at bit 15 and the rest at bit 6.
         copies = (pairs & ((0xF * _BOTH) << nibble)) * (0x1040 >> nibble)
         values = _as_floats(copies & (0x81C0 * _BOTH)) * 2.0**126
-    if SHUFFLES:
-        values = tl.permute(tl.reshape(values, (N, WORDS // 4, 4, 4, 2)), (0, 1, 3, 2, 4))
-    return tl.reshape(values, (N, WORDS * P.per_word))
+    return values
+
+
+@triton.jit
+def decode(words: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """A matrix of words, with each replaced by its values: side by side, or in the order of `shuffled`.
+
+    Pairs are made along the axis that will be summed over, which is how tensor cores take them.
+    """
+    N: tl.constexpr = words.shape[0]
+    WORDS: tl.constexpr = words.shape[1]
+    PER_WORD: tl.constexpr = W.packing.per_word
+    if W.transposes:
+        even, odd = tl.split(in_pairs(tl.trans(words)))
+        place = tl.arange(0, PER_WORD).to(tl.uint32)[None, None, :]
+        pairs = _pair_up(even[:, :, None], place % 4, odd[:, :, None], place % 4)
+        values = tl.permute(_decode_pairs(pairs, place // 4 * 4, W), (1, 3, 0, 2))
+    else:
+        place = 2 * tl.arange(0, PER_WORD // 2).to(tl.uint32)[None, None, :]
+        pairs = _pair_up(words[:, :, None], place % 4, words[:, :, None], place % 4 + 1)
+        values = _decode_pairs(pairs, place // 4 * 4, W)
+        if W.shuffles:
+            values = tl.permute(tl.reshape(values, (N, WORDS // 4, 4, 4, 2)), (0, 1, 3, 2, 4))
+    return tl.reshape(values, (N, WORDS * PER_WORD))
 
 
 @triton.jit

@@ -148,8 +148,8 @@ def _fit(tiling: Tiling, spec: GemmSpec, inputs: GemmInputs, weights: Weights) -
             weights = dataclasses.replace(weights, shuffles=True)
             # Either way, as many bytes are in flight as with other weights.
             tiling = dataclasses.replace(tiling, **{"stages": 7} if weights.scaled == "step" else {"k": 2 * tiling.k})
-        if weights.scaled == "step" and not is_hopper:  # There, operands take no room beside the two sets of sums.
-            tiling = dataclasses.replace(tiling, m=min(tiling.m, 64))
+        if tiling.m == 128 and not is_hopper:  # Elsewhere the rows take registers too, or several warps decode alike.
+            tiling = dataclasses.replace(tiling, n=tiling.n // 2)
     else:
         is_wide = 4 in (rows.itemsize, inputs.weight.itemsize)
         if tiling.m == 128 and is_hopper:  # Its tensor cores outrun a smaller tile's loads.

@@ -167,7 +167,8 @@ def _load_scales(panels: tl.tensor, n: tl.tensor, group: tl.tensor, exists: tl.t
     else:
         places = _in_panels(n, group, P.scale_bytes, W)
     # Only loads of a word or more a thread are made stages ahead, and a row may have two threads.
-    if P.scale_bytes == 4 or places.shape[1] * P.scale_bytes >= 8:
+    # In a transposed tile, taking words apart would keep the compiler from decoding in registers.
+    if W.transposes or (P.scale_bytes == 4 or places.shape[1] * P.scale_bytes >= 8):
         scales = tl.load(panels.to(tl.pointer_type(P.scale_type)) + places, exists, other=0.0)
     else:
         words = tl.load(panels.to(tl.pointer_type(tl.uint32)) + (places * P.scale_bytes >> 2), exists, other=0)
@@ -185,7 +186,7 @@ def _dequantize(
     WORDS: tl.constexpr = K // P.per_word
     n, word = tile_rows(block, N, W)[:, None], step * WORDS + tl.arange(0, WORDS)[None, :]
     words = (panels + P.values_offset).to(tl.pointer_type(tl.uint32)) + _in_panels(n, word, 4, W)
-    tile = decode(tl.load(words, (n < P.n) & below(word, P.k // P.per_word, WORDS), other=0), P, W.shuffles)
+    tile = decode(tl.load(words, (n < P.n) & below(word, P.k // P.per_word, WORDS), other=0), W)
 
     # Values that are sure to share a group. Given one scale a row, the compiler would not decode in registers.
     MOST: tl.constexpr = K // 2 if W.scaled == "values" else K
