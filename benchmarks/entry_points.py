@@ -1,5 +1,6 @@
 """Every public way into moeroute that the harness has no workload for, each beside its plain-PyTorch formula."""
 
+import math
 from functools import partial
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 import moeroute
 import moeroute.hf
+import porting_peers
 from expert_peers import as_parameter, transformers_experts
 from moeroute import ascend
 from moeroute.bench import Peer, Workload, formulations, pytorch_peers, workloads
@@ -122,6 +124,105 @@ def finalize_routing_arguments(batch):
     return batch.rows, batch.tokens, None, bias, scales, index, batch.ids
 
 
+def as_map(batch):
+    """The routing map, and probs that are 0 outside it."""
+    ids, shape, dtype = batch.ids.long(), batch.logits.shape, batch.case.dtype
+    probs = torch.zeros(shape, dtype=dtype).scatter_(1, ids, batch.weights.to(dtype))
+    return torch.zeros(shape, dtype=torch.bool).scatter_(1, ids, True), probs
+
+
+def mean_load(batch):
+    return math.ceil(batch.ids.numel() / batch.model.experts)
+
+
+def choice_arguments(batch):
+    routing_map, probs = as_map(batch)
+    return routing_map, batch.model.k, probs
+
+
+def our_padded_rows(tokens, routing_map, capacity, options):
+    weights, ids = moeroute.choice_from_map(routing_map, options["k"], options["probs"])
+    plan = moeroute.make_plan(
+        ids,
+        routing_map.shape[1],
+        capacity=capacity,
+        pad_to_capacity=True,
+        priority=None if options["probs"] is None else weights,
+    )
+    return moeroute.permute(tokens, plan)
+
+
+def padded_rows(tokens, routing_map, capacity, options):
+    return porting_peers.padded_rows(tokens, routing_map, capacity, options["probs"])
+
+
+def padded_arguments(by_priority, batch):
+    """The priorities get no gradient, so they are no argument of their own."""
+    routing_map, probs = as_map(batch)
+    return batch.tokens, routing_map, mean_load(batch), {"k": batch.model.k, "probs": probs if by_priority else None}
+
+
+def sequence_arguments(batch):
+    sequences = math.gcd(batch.case.tokens, 12)
+    return batch.logits.unflatten(0, (sequences, -1)), batch.ids.unflatten(0, (sequences, -1))
+
+
+def judge_softmax_v2(batch, result):
+    choice = [workloads.sample(x) for x in result[:2]]
+    return accuracy.judge_gate(choice, workloads.sample(batch.logits), batch.model.k, renormalize=True)
+
+
+def our_init_routing_v2(x, ids, experts, quantizes):
+    counting = {"expert_tokens_num_flag": True, "expert_tokens_num_type": 1}
+    return ascend.npu_moe_init_routing_v2(x, ids, expert_num=experts, quant_mode=1 if quantizes else -1, **counting)
+
+
+def swiglu_arguments(batch):
+    return (batch.activation("pre-activations", batch.ids.numel(), 2 * batch.model.hidden),)
+
+
+def our_grouped_matmul(group_type, x, weight, sizes):
+    options = {"group_list": sizes, "group_list_type": 1, "group_type": group_type, "split_item": 2}
+    return ascend.npu_grouped_matmul([x], [weight], **options)[0]
+
+
+def grouped_matmul_arguments(batch):
+    """Ascend stores weights as [E, K, N]."""
+    experts, n, k = batch.projections[0].shape
+    return batch.rows, batch.projections[0].view(experts, k, n), batch.plan.counts.long()
+
+
+def grouped_outer_arguments(batch):
+    right = batch.activation("right", batch.ids.numel(), batch.model.intermediate)
+    return batch.rows.T, right, batch.plan.counts.long()
+
+
+def our_permute_by_map(tokens, routing_map, size, pads, options):
+    return ascend.npu_moe_token_permute_with_routing_map(
+        tokens, routing_map, probs=options["probs"], num_out_tokens=size, drop_and_pad=pads
+    )
+
+
+def permute_by_map(tokens, routing_map, size, pads, options):
+    return porting_peers.permute_by_map(tokens, routing_map, options["probs"], size, pads)
+
+
+def permute_by_map_arguments(pads, batch):
+    (routing_map, probs), size = as_map(batch), mean_load(batch) * batch.model.experts if pads else batch.ids.numel()
+    return batch.tokens, routing_map, size, pads, {"probs": probs}
+
+
+def our_unpermute_by_map(rows, index, routing_map, probs, pads):
+    return ascend.npu_moe_token_unpermute_with_routing_map(
+        rows, index, (probs.shape[0], rows.shape[1]), probs=probs, routing_map=routing_map, drop_and_pad=pads
+    )
+
+
+def unpermute_by_map_arguments(pads, batch):
+    _, _, index = our_permute_by_map(*permute_by_map_arguments(pads, batch))
+    return batch.activation("rows", len(index), batch.model.hidden), index, *as_map(batch), pads
+
+
 def layer_arguments(batch):
     _, experts, k, hidden, width, renormalize, _ = batch.model
     layer = moeroute.MoE(hidden, width, experts, k, renormalize=renormalize, device="meta")
@@ -183,6 +284,43 @@ add(
     lambda b: (b.ids.flatten().sort().values, b.model.experts),
 )
 add("npu_finalize", ascend.npu_moe_finalize_routing, finalize_routing, finalize_routing_arguments)
+add(
+    "npu_softmax_v2",
+    lambda x, k: ascend.npu_moe_gating_top_k_softmax_v2(x, k=k, renorm=1),
+    porting_peers.softmax_v2,
+    lambda b: (b.logits, b.model.k),
+    judge_softmax_v2,
+)
+add(
+    "npu_init_v2",
+    our_init_routing_v2,
+    porting_peers.init_routing_v2,
+    lambda b: (b.tokens, b.ids, b.model.experts, False),
+)
+add(
+    "npu_init_int8",
+    our_init_routing_v2,
+    porting_peers.init_routing_v2,
+    lambda b: (b.tokens, b.ids, b.model.experts, True),
+)
+add("npu_swiglu", ascend.npu_swiglu, porting_peers.swiglu, swiglu_arguments)
+add("npu_clipped_swiglu", ascend.npu_clipped_swiglu, porting_peers.clipped_swiglu, swiglu_arguments)
+add("npu_matmul", lambda *x: our_grouped_matmul(0, *x), porting_peers.grouped_matmul, grouped_matmul_arguments)
+add("npu_outer", lambda *x: our_grouped_matmul(2, *x), porting_peers.grouped_outer, grouped_outer_arguments)
+for suffix, pads in ("", False), ("_padded", True):
+    add(f"npu_map_permute{suffix}", our_permute_by_map, permute_by_map, partial(permute_by_map_arguments, pads))
+    arguments = partial(unpermute_by_map_arguments, pads)
+    add(f"npu_map_unpermute{suffix}", our_unpermute_by_map, porting_peers.unpermute_by_map, arguments)
+
+add("choice_from_map", moeroute.choice_from_map, porting_peers.choice_from_map, choice_arguments)
+add("pad_to_capacity", our_padded_rows, padded_rows, partial(padded_arguments, False))
+add("priority", our_padded_rows, padded_rows, partial(padded_arguments, True))
+add(
+    "sequence_loss",
+    lambda logits, ids: moeroute.load_balancing_loss(logits, ids, per_sequence=True),
+    porting_peers.sequence_loss,
+    sequence_arguments,
+)
 
 PEERS.append(Peer("transformers", ["experts"], transformers_experts))
 add_like("hf", "experts", partial(transformers_experts, implementation="moeroute"))
@@ -194,7 +332,8 @@ PEERS += [
     Peer("expert loop", ["layer"], lambda b: partial(layer, formulations.looped_experts, *layer_arguments(b))),
 ]
 
-WITH_EXPERTS = {"experts", "hf", "layer"}
+WITH_EXPERTS = {"experts", "hf", "layer", "npu_matmul", "npu_outer"}
 WITH_GROUPS = {"gate", "route", "path", "npu_gate"}
 WITHOUT_GRADIENT = {"permute_out", "unpermute_out", "two_phase", "make_plan", "expert_load", "bias_update", "npu_count"}
+WITHOUT_GRADIENT |= {"npu_init_int8"}
 NOT_TRACEABLE = {"two_phase"}

@@ -1,4 +1,4 @@
-"""Launching the kernel of the router's losses."""
+"""Launching the kernels of the router's losses."""
 
 from collections.abc import Callable
 
@@ -13,21 +13,26 @@ _LOGITS_PER_THREAD = 4096
 _TOKEN_OVERHEAD = 64
 
 
-def _bind(spec: LossSpec, logits: Rows, ids: Slots | None, given: str) -> Callable[..., None]:
-    return Kernel("routing.kernels.loss", logits.dtype, spec.scoring).bind(
-        f"logits ids mask all_loads {given}",
-        "sequences length",
-        stride=logits.row_stride,
-        experts=logits.shape[-1],
-        itemsize=0 if ids is None else ids.itemsize,
-        k=spec.k,
-        **{name: None for name in ("terms", "result", "factor", "grad", "grad_logits") if name not in given.split()},
-    )
+def _bind(
+    kernel: Kernel, spec: LossSpec, logits: Rows, ids: Slots | None, tensors: str, **fixed: int | None
+) -> Callable[..., None]:
+    itemsize = 0 if ids is None else ids.itemsize
+    return kernel.bind(tensors, "sequences length", experts=logits.shape[-1], itemsize=itemsize, k=spec.k, **fixed)
+
+
+def _bind_terms(spec: LossSpec, logits: Rows, ids: Slots | None, outputs: str, **absent: None) -> Callable[..., None]:
+    kernel = Kernel("routing.kernels.loss", logits.dtype, spec.scoring)
+    return _bind(kernel, spec, logits, ids, f"logits ids mask loads {outputs}", stride=logits.row_stride, **absent)
 
 
 def router_loss(spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | None) -> LossLaunch:
-    count, rate, average = (_bind(spec, logits, ids, given) for given in ("", "terms", "terms result factor"))
-    work, new_terms = logits.shape[-1] + _TOKEN_OVERHEAD, allocator(CPU, float64)
+    experts, count = logits.shape[-1], None
+    if ids is not None:
+        counting = Kernel("routing.kernels.sequence_loads")
+        count = counting.bind("ids loads", "sequences slots", itemsize=ids.itemsize, experts=experts)
+    rate = _bind_terms(spec, logits, ids, "terms", factor=None, grad=None, grad_logits=None)
+    average = _bind(Kernel("routing.kernels.mean_loss"), spec, logits, ids, "ids mask loads terms result factor")
+    work, new_terms = experts + _TOKEN_OVERHEAD, allocator(CPU, float64)
 
     def launch(
         length: int,
@@ -40,16 +45,17 @@ def router_loss(spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | No
     ) -> None:
         sequences = factor.numel()
         terms, threads = new_terms(sequences * length), parts(sequences * length * work, _LOGITS_PER_THREAD)
-        if load is not None:
-            count(threads if sequences >= threads else 1, logits, ids, mask, load, sequences, length)
+        if count is not None:
+            count(threads if sequences >= threads else 1, ids, load, sequences, length * spec.k)
         rate(threads, logits, ids, mask, load, terms, sequences, length)
-        average(1, logits, ids, mask, load, terms, loss, factor, sequences, length)
+        average(1, ids, mask, load, terms, loss, factor, sequences, length)
 
     return launch
 
 
 def router_loss_backward(spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | None) -> LossBackwardLaunch:
-    kernel, work = _bind(spec, logits, ids, "factor grad grad_logits"), logits.shape[-1] + _TOKEN_OVERHEAD
+    kernel = _bind_terms(spec, logits, ids, "factor grad grad_logits", terms=None)
+    work = logits.shape[-1] + _TOKEN_OVERHEAD
 
     def launch(
         length: int,

@@ -1,4 +1,4 @@
-"""The load-balancing loss and the z-loss: the loads, each token's term, their mean, or the gradient."""
+"""The load-balancing loss and the z-loss: each token's term, or its gradient."""
 
 import math
 from collections.abc import Callable
@@ -15,47 +15,13 @@ from moeroute.backends.protocol import RENORMALIZE_EPSILON
 
 
 @inlined
-def _is_real(token: int, padding: Any, balancing: bool) -> bool:
-    ids, itemsize, k, mask = padding
+def is_real(token: int, ids: int, itemsize: int, k: int, mask: int, balancing: bool) -> bool:
     if not balancing:
         return mask == 0 or read(I8, mask, token) != 0
     slot = token * k
     while slot < (token + 1) * k and read_index(ids, itemsize, slot) == -1:
         slot += 1
     return slot < (token + 1) * k
-
-
-@inlined
-def _count(ids: int, itemsize: int, slots: int, loads: int, experts: int) -> None:
-    fill_bytes(loads, 4 * experts, 0)
-    for slot in range(slots):
-        expert = read_index(ids, itemsize, slot)
-        if 0 <= expert < experts:
-            write(I32, loads, expert, read(I32, loads, expert) + 1)
-
-
-@inlined
-def _average(
-    terms: int, sequences: int, length: int, padding: Any, loads: int, experts: int, result: int, factor: int
-) -> None:
-    """Over each sequence's real tokens, and then over the sequences that have any."""
-    occupied, mean = 0, 0.0
-    for sequence in range(sequences):
-        for token in range(sequence * length, (sequence + 1) * length):
-            if _is_real(token, padding, loads != 0):
-                occupied += 1
-                break
-    for sequence in range(sequences):
-        real, summed, slots = 0, 0.0, 0
-        for token in range(sequence * length, (sequence + 1) * length):
-            if _is_real(token, padding, loads != 0):
-                real, summed = real + 1, summed + read(F64, terms, token)
-        for expert in range(experts if loads else 0):
-            slots += read(I32, loads, sequence * experts + expert)
-        share = (experts / max(slots, 1) if loads else 1.0) / max(real * occupied, 1)
-        write(F32, factor, sequence, share)
-        mean += summed * share
-    write(F32, result, 0, mean)
 
 
 def build(dtype: str, scoring: str) -> Callable[..., None]:
@@ -96,42 +62,28 @@ def build(dtype: str, scoring: str) -> Callable[..., None]:
         itemsize: int,
         k: int,
         mask: OptionalPointer,
-        all_loads: OptionalPointer,
+        loads: OptionalPointer,
         terms: OptionalPointer,
-        result: OptionalPointer,
         factor: OptionalPointer,
         grad: OptionalPointer,
         grad_logits: OptionalPointer,
     ) -> None:
-        """Write the mean if there is a `result`; else the `terms`, or with `grad` the gradient; or else the loads."""
-        if result:
-            _average(terms, sequences, length, (ids, itemsize, k, mask), all_loads, experts, result, factor)
-            return
-        if all_loads and not terms and not grad:
-            for sequence in range(part * sequences // parts, (part + 1) * sequences // parts):
-                _count(
-                    ids + sequence * length * k * itemsize,
-                    itemsize,
-                    length * k,
-                    all_loads + 4 * sequence * experts,
-                    experts,
-                )
-            return
+        """With `grad` the gradient is written, and otherwise the terms."""
         tokens = sequences * length
         for token in range(part * tokens // parts, (part + 1) * tokens // parts):
             sequence = token // length if sequences > 1 else 0
-            loads = all_loads and all_loads + 4 * sequence * experts
+            its_loads = loads and loads + 4 * sequence * experts
             row, out = logits + token * stride * size, grad_logits + token * experts * size
-            if not _is_real(token, (ids, itemsize, k, mask), loads != 0):
+            if not is_real(token, ids, itemsize, k, mask, loads != 0):
                 if grad:
                     fill_bytes(out, experts * size, 0)
                 continue
             row_max = find_max(kind, size, row, experts) if softmax else full(F32, 0, 0)
             sums, whole = (full(F64, 16, 0), full(F64, 16, 0)), experts & -16
             for expert in range(0, whole, 16):
-                sums = add_scores(sums, row, loads, expert, row_max)
+                sums = add_scores(sums, row, its_loads, expert, row_max)
             if whole < experts:
-                sums = add_scores(sums, row, loads, whole, row_max, experts - whole)
+                sums = add_scores(sums, row, its_loads, whole, row_max, experts - whole)
             row_sum = total(sums[0]) + RENORMALIZE_EPSILON
             # Both gradients are slope * (load - centre) / sum, the z-loss's with loads of 0.
             centre = total(sums[1]) / row_sum if loads else -2 * (row_max + math.log(row_sum))
@@ -140,6 +92,6 @@ def build(dtype: str, scoring: str) -> Callable[..., None]:
                 continue
             scale = read(F32, grad, 0) * read(F32, factor, sequence) / row_sum
             for expert in range(0, experts, 16):
-                store_gradient(out, row, loads, expert, row_max, centre, scale, min(16, experts - expert))
+                store_gradient(out, row, its_loads, expert, row_max, centre, scale, min(16, experts - expert))
 
     return loss
