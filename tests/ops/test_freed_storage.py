@@ -23,6 +23,16 @@ def calls(inputs):
     def permute(tokens, slot_to_row, row_to_slot, offsets, out):
         moeroute.permute(tokens, moeroute.Plan(slot_to_row, row_to_slot, None, offsets), zero_tail=False, out=out)
 
+    def grouped(x, weight, ends, **options):
+        ascend.npu_grouped_matmul([x], [weight], group_list=ends, **options)
+
+    def permute_by_map(pads, tokens, routing_map, probs):
+        options = {"probs": probs, "num_out_tokens": 24, "drop_and_pad": pads}
+        ascend.npu_moe_token_permute_with_routing_map(tokens, routing_map, **options)
+
+    def unpermute_padded(rows, index, probs):
+        ascend.npu_moe_token_unpermute_with_routing_map(rows, index, (3, 16), probs=probs, drop_and_pad=True)
+
     return [
         (lambda x, bias, mask: moeroute.gate(x, 2, bias=bias, mask=mask), logits, inputs.normal(8), mask),
         (lambda x, ids: moeroute.route(x, 2, expert_ids=ids), logits, ids),
@@ -44,6 +54,19 @@ def calls(inputs):
             flat,
             ids,
         ),
+        (lambda ids, priority: moeroute.make_plan(ids, 8, capacity=1, priority=priority), ids, weights),
+        (lambda routing_map, probs: moeroute.choice_from_map(routing_map, 2, probs), logits > 0, logits),
+        (lambda x, finished: ascend.npu_moe_gating_top_k_softmax_v2(x, finished=finished), logits, mask),
+        (lambda x, table: ascend.npu_moe_gating_top_k(x, 2, input_ids=flat[:3], tid2eid=table), logits, ids),
+        (lambda x, ids, scale: ascend.npu_moe_init_routing_v2(x, ids, scale=scale), tokens, ids, inputs.normal(3)),
+        (lambda x, scale: ascend.npu_moe_init_routing_v2(x, ids, scale=scale, quant_mode=1), tokens, rows[:1]),
+        (lambda x, sizes: ascend.npu_clipped_swiglu(x, group_index=sizes), rows, flat),
+        (grouped, rows, projections[1][:6], flat),
+        (lambda x, weight, ends: grouped(x, weight, ends, group_type=2), tokens, projections[1][0], flat),
+        (lambda x, weight: ascend.npu_grouped_matmul([x], [weight]), rows.double(), projections[1][0].double()),
+        (lambda *tensors: permute_by_map(False, *tensors), tokens, logits > 0, logits),
+        (lambda *tensors: permute_by_map(True, *tensors), tokens, logits > 0, logits),
+        (unpermute_padded, rows, flat, weights),
         (moeroute.load_balancing_loss, logits, ids),
         (moeroute.z_loss, logits, mask),
         (lambda bias, load: moeroute.update_selection_bias(bias, load, 0.1), inputs.normal(8), inputs.normal(8)),

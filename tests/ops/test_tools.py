@@ -18,7 +18,8 @@ from support.everything import everything, training_step
 
 FORWARD = {"route", "permute", "gate_with_rows", "sort_and_permute", "gate", "make_plan", "count_slots", "unpermute"}
 FORWARD |= {"unpermute_into", "sort_slots", "router_loss", "router_logits", "experts", "unpermute_with_addends"}
-BACKWARD = {"gate_backward", "unpermute_backward", "router_loss_backward", "outer", "gemm", "activation_backward"}
+FORWARD |= {"read_map", "make_plan_by_priority"}
+BACKWARD = {"gate_backward", "router_loss_backward", "outer", "gemm", "activation_backward"}
 
 
 def test_the_profiler_has_an_event_for_each_call():

@@ -18,7 +18,7 @@ import moeroute
 from moeroute.ops.dispatch import NO_OPTIONS
 from moeroute.ops.linear import linear
 from moeroute.ops.plan import sort_slots
-from moeroute.verify import accuracy
+from moeroute.verify import accuracy, formulas
 from support import Inputs, assert_same_bits, guard_outputs, random_calls
 from support.experts import assert_by_row, assert_experts_and_gradients, experts_problem
 from support.quantized import checkpoint_codes
@@ -173,7 +173,18 @@ def kernels():
             with guard_outputs():
                 call(Draw(random.Random(seed), "cpu", 300, GATES))
     products()
+    routing_by_map()
     every_16_bit_value()
+
+
+def routing_by_map():
+    routing_map, probs = at_page_end(Inputs("cpu").flags(40, 77)), at_page_end(Inputs("cpu").normal(40, 77))
+    with guard_outputs():
+        weights, ids = moeroute.choice_from_map(routing_map, 3, probs)
+        options = {"capacity": 9, "priority": at_page_end(weights)}
+        assert accuracy.judge_plan(moeroute.make_plan(ids, 77, **options), ids, 77, **options).passed
+    exact = formulas.choice_from_map(routing_map, 3, probs)
+    assert_same_bits((weights, ids), (exact.weights.float(), exact.expert_ids))
 
 
 def products():

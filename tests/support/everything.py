@@ -27,6 +27,8 @@ def everything(seed, count=6, layout=lambda x: x):
         torch_npu.npu_moe_init_routing(tokens, row_idx, ids, count),
         torch_npu.npu_moe_compute_expert_tokens(ids, 8),
         (moeroute.z_loss(batched, mask), moeroute.load_balancing_loss(logits, ids)),
+        moeroute.choice_from_map(layout(logits > 0), 2, logits),
+        moeroute.make_plan(ids, 8, capacity=count // 6, pad_to_capacity=True, priority=layout(weights)),
         router_logits(tokens, inputs.normal(8, 20)),
         moeroute.apply_experts(tokens, ids, weights, *(inputs.normal(8, 20, n) for n in (20, 10))),
         torch_npu.npu_moe_finalize_routing(part, tokens, None, None, probs, positions, None),

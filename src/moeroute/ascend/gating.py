@@ -9,7 +9,7 @@ from torch import Tensor
 from moeroute.ascend.cann import check_gate_sizes, check_softmax_gate, moe_gating_top_k_softmax
 from moeroute.ascend.options import optional_flag, optional_int
 from moeroute.backends.protocol import RENORMALIZE_EPSILON
-from moeroute.ops.gate import Groups, choose_experts, gate
+from moeroute.ops.gate import check_extras, check_gate, choose_experts
 from moeroute.ops.unpermute import Maybe
 from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
@@ -23,7 +23,7 @@ from moeroute.runtime.checks import (
     wrong_shape,
 )
 from moeroute.runtime.errors import invalid
-from moeroute.runtime.metadata import Flat, Rows
+from moeroute.runtime.metadata import Fixed, Flat, Rows
 
 _Results = tuple[Tensor, Tensor, Tensor]
 
@@ -92,7 +92,9 @@ def npu_moe_gating_top_k(
 
 
 @prepared
-def _prepare_top_k(options: tuple[Any, ...], x: Rows) -> Callable[[Tensor, Maybe, Maybe, Maybe], _Results]:
+def _prepare_top_k(
+    options: tuple[Any, ...], x: Rows, bias: Fixed | None
+) -> Callable[[Tensor, Maybe, Maybe, Maybe], _Results]:
     k, k_group, group_count, group_select_mode, renorm, norm_type, out_flag, scale, eps = options
     _, experts = check_matrix("x", x, FLOATING, "[N, E]")
     is_sigmoid = optional_int("norm_type", norm_type, 0, 0, 1) == 1
@@ -105,15 +107,18 @@ def _prepare_top_k(options: tuple[Any, ...], x: Rows) -> Callable[[Tensor, Maybe
     if experts % count:
         raise invalid("group_count", f"a divisor of the {experts} experts", count)
     has_own_epsilon = renormalizes and eps != RENORMALIZE_EPSILON
-    keywords: dict[str, Any] = {
-        "scoring": "sigmoid" if is_sigmoid else "softmax",
-        "groups": None if keep == count else Groups(count, keep, min(top, experts // count)),
-        **({} if has_own_epsilon else {"renormalize": renormalizes, "scale": scale, "dtype": x.dtype}),
-    }
+    weighing = (False, 1.0, wide) if has_own_epsilon else (renormalizes, scale, x.dtype)
+    scoring = (k, "sigmoid" if is_sigmoid else "softmax", *weighing)
+    spec = check_gate((*scoring, count, keep, min(top, experts // count)), x, bias, None, None)
+    choose, replaying = choose_experts.prepare(spec, x, bias, None, None), check_gate(scoring, x, None, None, None)
 
     def run(x: Tensor, bias: Maybe, input_ids: Maybe, tid2eid: Maybe) -> _Results:
-        chosen, is_known = (None, None) if input_ids is None and tid2eid is None else _look_up(x, k, input_ids, tid2eid)
-        y, ids = gate(x, k, bias=bias, mask=is_known, expert_ids=chosen, **keywords)
+        tokens = check_gate_sizes(k, x, None)
+        if input_ids is None and tid2eid is None:
+            y, ids = choose(x, None if bias is None else check_extras(k, x, bias, None, None), None, None, tokens)
+        else:
+            chosen, is_known = _look_up(x, k, input_ids, tid2eid)
+            y, ids = choose_experts(replaying, x, None, is_known, chosen, tokens)
         if has_own_epsilon:
             y = (y * (scale / (y.sum(-1, keepdim=True) + eps))).to(x.dtype)
         if not has_scores:

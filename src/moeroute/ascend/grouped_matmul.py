@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,11 +12,13 @@ from moeroute.ascend.options import optional_int, refuse_unserved
 from moeroute.ops.dispatch import NO_OPTIONS
 from moeroute.ops.linear import grouped_linear, linear
 from moeroute.ops.outer import grouped_outer
-from moeroute.ops.projection import Projection, autocast_dtype, cast
+from moeroute.ops.projection import Maybe, Projection, autocast_dtype, cast, needs_cast
+from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     FLOATING,
     INTEGER,
     MAX_EXPERTS,
+    Described,
     check_count,
     check_int,
     check_matrix,
@@ -25,12 +27,18 @@ from moeroute.runtime.checks import (
     check_tensor,
     wrong_shape,
 )
-from moeroute.runtime.errors import invalid
+from moeroute.runtime.errors import INVALID_ARGUMENT, MISSING_TENSOR, ArgumentError, invalid
+from moeroute.runtime.metadata import Fixed, Rows, Strided
 
 Tensors = Sequence[Tensor]
-_Ends = Tensor | list[int]
-"""Of each group: int32 on the tensors' device, or already checked."""
+_GroupList = Tensor | Sequence[int]
 _CUTS_K = 2
+
+
+class _Options(NamedTuple):
+    has_sizes: bool
+    autocast: torch.dtype | None
+    output_dtype: torch.dtype | None
 
 
 def npu_grouped_matmul(
@@ -43,7 +51,7 @@ def npu_grouped_matmul(
     antiquant_scale: None = None,
     antiquant_offset: None = None,
     per_token_scale: None = None,
-    group_list: Tensor | Sequence[int] | None = None,
+    group_list: _GroupList | None = None,
     activation_input: None = None,
     activation_quant_scale: None = None,
     activation_quant_offset: None = None,
@@ -86,141 +94,172 @@ def npu_grouped_matmul(
     has_sizes = optional_int("group_list_type", group_list_type, 0, 0, 1) == 1
     if (group_type := optional_int("group_type", group_type, -1, -1, _CUTS_K)) == 1:
         raise invalid("group_type", "None, -1, 0 or 2", group_type)
-    first = _check_list("x", x, None)
-    _check_list("weight", weight, first)
-    if bias is not None and not (isinstance(bias, (list, tuple)) and not bias):
-        _check_list("bias", bias, first, may_differ=True)
-    dtype = autocast_dtype(first) or first.dtype
-    if output_dtype is not None and output_dtype != dtype:
-        raise invalid("output_dtype", f"None or that of the product, {dtype}", output_dtype)
+    _check_list("x", x)
+    _check_list("weight", weight)
+    biases = () if bias is None else _check_list("bias", bias, may_be_empty=True)
+    if biases and len(biases) != len(weight):
+        raise invalid("bias", f"{len(weight)} tensors, as weight is", len(biases))
+    options = _Options(has_sizes, autocast_dtype(x[0]), output_dtype)
     if group_type == _CUTS_K:
-        return [_sum_each_group(x, weight, bias, group_list, has_sizes, dtype)]
-
-    biases = [part if part.dtype is first.dtype else cast("bias", part, dtype) for part in bias or ()]
-    groups = _check_weights(weight, biases)
-    if group_list is None or len(x) > 1:
-        if len(x) != groups:
-            raise invalid(
-                "x", f"a tensor for each of the {groups} groups, or one and a group_list", f"{len(x)} tensors"
-            )
-        if group_list is not None:
-            _check_agrees(group_list, has_sizes, x)
-        return _multiply_each(x, weight, biases, 0 if joins else None)
-    rows, _ = check_matrix("x", first, None, "[R, K] with a group_list")
-    ends = _check_group_list(group_list, has_sizes, groups, rows, first)
-    if weight[0].ndim == 2:
-        *runs, tail = _cut(first, ends)
-        return _multiply_each(runs, weight, biases, tail.shape[0] if joins else None)
-    _check_depth(first, weight[0])
-    out = grouped_linear(first, Projection(weight[0].mT, biases[0] if biases else None), _as_offsets(ends, first))
-    return [out] if joins else _cut(out, ends)[:-1]
+        return [_sum_each_group(options, x, weight, biases, group_list)]
+    if len(x) != 1 or len(weight) != 1 or group_list is None or getattr(weight[0], "ndim", 3) != 3:
+        return _multiply_each(options, x, weight, biases, group_list, joins)
+    groups = group_list if isinstance(group_list, Tensor) else _as_tensor(group_list, has_sizes, x[0], 0)
+    out = _prepare_stacked(options, x[0], weight[0], biases[0] if biases else None, groups)
+    return [out] if joins else _cut(out, group_list, has_sizes)[:-1]
 
 
-def _check_list(name: str, tensors: Any, like: Tensor | None, may_differ: bool = False) -> Tensor:
-    """Return the first. All are floating, and of the type of `like` or that one unless they `may_differ`."""
-    if not isinstance(tensors, (list, tuple)) or not tensors:
-        if tensors is None:
-            check_tensor(name, tensors, FLOATING)
-        raise invalid(
-            name,
-            "a list of one or more tensors",
-            "empty" if isinstance(tensors, (list, tuple)) else type(tensors).__name__,
-        )
-    like = tensors[0] if like is None else like
-    for tensor in tensors:
-        check_tensor(name, tensor, FLOATING, like)
-        if tensor.dtype is not like.dtype and not may_differ and autocast_dtype(like) is None:
-            raise invalid(name, f"{like.dtype} like the first of x", tensor.dtype)
-    return tensors[0]
+@prepared
+def _prepare_stacked(
+    options: _Options, x: Rows, weight: Strided, bias: Fixed | None, groups: Fixed
+) -> Callable[[Tensor, Tensor, Maybe, Tensor], Tensor]:
+    dtype, has_sizes = _check_operands(options, [x], [weight], [] if bias is None else [bias]), options.has_sizes
+    check_matrix("x", x, None, "[R, K] with a group_list")
+    _check_depth(x, weight)
+    check_shape("group_list", groups, INTEGER, weight.shape[:1], x)
+
+    def run(x: Tensor, weight: Tensor, bias: Maybe, groups: Tensor) -> Tensor:
+        check_readable("weight", weight)
+        if bias is None:
+            return grouped_linear(x, weight.mT, _offsets(groups, has_sizes))
+        bias = bias if bias.dtype is dtype else cast("bias", bias, dtype)
+        return grouped_linear(x, Projection(weight.mT, bias), _offsets(groups, has_sizes))
+
+    return run
 
 
-def _check_weights(weights: Tensors, biases: Tensors) -> int:
-    """Return the number of groups."""
-    is_stacked = len(weights) == 1 and weights[0].ndim == 3
-    if not is_stacked:
-        for weight in weights:
-            check_matrix("weight", weight, None, "[K, N], or one tensor [E, K, N]")
-    if biases:
-        if len(biases) != len(weights):
-            raise invalid("bias", f"{len(weights)} tensors, as weight is", len(biases))
-        for bias, weight in zip(biases, weights, strict=True):
-            check_shape("bias", bias, None, (*weight.shape[:-2], weight.shape[-1]), weight)
-    return weights[0].shape[0] if is_stacked else len(weights)
-
-
-def _check_depth(x: Tensor, weight: Tensor) -> None:
-    if x.ndim == 0 or x.shape[-1] != weight.shape[-2]:
-        raise wrong_shape("x", x, ("...", weight.shape[-2]), " to match the weight")
-
-
-def _check_group_list(group_list: Any, has_sizes: bool, groups: int | None, rows: int, like: Tensor) -> _Ends:
-    """A tensor's values are not read, as that would wait for its device."""
-    if not isinstance(group_list, (list, tuple)) and len(check_tensor("group_list", group_list, INTEGER, like)) != 1:
-        raise wrong_shape("group_list", group_list, ("E",))
-    count = check_int("the number of groups", len(group_list), 0, MAX_EXPERTS)
-    if groups is not None and count != groups:
-        raise invalid("group_list", f"as long as the {groups} groups of weight", f"of length {count}")
-    check_count("the number of rows", rows)
-    if isinstance(group_list, Tensor):
-        check_readable("group_list", group_list)
-        return group_list.cumsum(0, dtype=torch.int32) if has_sizes else group_list.int()
-    ends, end = [], 0
-    for value in group_list:
-        base = end if has_sizes else 0
-        end = base + check_int("each entry of group_list", value, end - base, rows - base)
-        ends.append(end)
-    return ends
-
-
-def _check_agrees(group_list: Any, has_sizes: bool, x: Tensors) -> None:
-    """Where `x` is cut already, `group_list` can only say so again."""
-    expected = list(itertools.accumulate(math.prod(part.shape[:-1]) for part in x))
-    ends = _check_group_list(group_list, has_sizes, len(x), expected[-1], x[0])
-    if isinstance(ends, list) and ends != expected:
-        raise invalid("group_list", f"None, or end the groups where x does, at {expected}", group_list)
-
-
-def _as_offsets(ends: _Ends, like: Tensor) -> Tensor:
-    return ends if isinstance(ends, Tensor) else torch.tensor(ends, dtype=torch.int32, device=like.device)
-
-
-def _cut(rows: Tensor, ends: _Ends) -> list[Tensor]:
-    """Each group's run, as `grouped_linear` has it, and then the rows past the last."""
-    count, bounds = rows.shape[0], [0]
-    for end in ends.tolist() if isinstance(ends, Tensor) else ends:
-        bounds.append(max(bounds[-1], min(end, count)))
-    return list(rows.split_with_sizes([end - start for start, end in itertools.pairwise([*bounds, count])]))
-
-
-def _multiply_each(runs: Tensors, weights: Tensors, biases: Tensors, tail: int | None) -> list[Tensor]:
-    """With a `tail`, the products are joined, and followed by that many rows of zeros."""
+def _multiply_each(
+    options: _Options, x: Tensors, weights: Tensors, biases: Tensors, group_list: _GroupList | None, joins: bool
+) -> list[Tensor]:
+    dtype, tail = _check_operands(options, x, weights, biases), 0
+    for name, tensors in ("x", x), ("weight", weights):
+        for tensor in tensors:
+            check_readable(name, tensor)
+    biases = [cast("bias", bias, dtype) for bias in biases]
     if weights[0].ndim == 3:
         weights, biases = weights[0].unbind(), biases[0].unbind() if biases else ()
-    for run, weight in zip(runs, weights, strict=True):
+    if group_list is not None:
+        is_listed = isinstance(group_list, (list, tuple))
+        shape = (len(group_list),) if is_listed else check_tensor("group_list", group_list, INTEGER, x[0])
+        if shape != (len(weights),):
+            raise invalid("group_list", f"of shape [{len(weights)}]", list(shape))
+        if len(x) == 1:
+            _check_ends(group_list, options.has_sizes, check_matrix("x", x[0], None, "[R, K] with a group_list")[0])
+            *x, rest = _cut(x[0], group_list, options.has_sizes)
+            tail = rest.shape[0]
+        elif is_listed:
+            sizes = [math.prod(part.shape[:-1]) for part in x]
+            if list(group_list) != (sizes if options.has_sizes else list(itertools.accumulate(sizes))):
+                raise invalid("group_list", f"None, or agree with the sizes of x, {sizes}", group_list)
+    if len(x) != len(weights):
+        raise invalid(
+            "x", f"a tensor for each of the {len(weights)} groups, or one and a group_list", f"{len(x)} tensors"
+        )
+    for run, weight in zip(x, weights, strict=True):
         _check_depth(run, weight)
-        if tail is not None and weight.shape[1] != weights[0].shape[1]:
+        if joins and weight.shape[1] != weights[0].shape[1]:
             raise wrong_shape("weight", weight, ("K", weights[0].shape[1]), " for the results to be joined")
-        check_readable("x", run)
-        check_readable("weight", weight)
-    products = [linear(run, weight.T, bias) for run, weight, bias in itertools.zip_longest(runs, weights, biases)]
-    if tail is None:
+    products = [linear(run, weight.T, bias) for run, weight, bias in itertools.zip_longest(x, weights, biases)]
+    if not joins:
         return products
     zeros = products[0].new_zeros(tail, weights[0].shape[1])
     return [torch.cat([*(rows if rows.ndim == 2 else rows[None].flatten(0, -2) for rows in products), zeros])]
 
 
-def _sum_each_group(
-    x: Tensors, weight: Tensors, bias: Tensors | None, group_list: Any, has_sizes: bool, dtype: torch.dtype
-) -> Tensor:
-    if bias:
+def _sum_each_group(options: _Options, x: Tensors, weight: Tensors, biases: Tensors, group_list: Any) -> Tensor:
+    if biases:
         raise invalid("bias", "None with group_type 2", "given")
-    for name, tensors, axes in ("x", x, "[M, R]"), ("weight", weight, "[R, N]"):
-        if len(tensors) != 1:
-            raise invalid(name, "one tensor with group_type 2", f"{len(tensors)} tensors")
-        check_matrix(name, tensors[0], None, f"{axes} with group_type 2")
-    _check_depth(x[0], weight[0])
-    offsets = _as_offsets(_check_group_list(group_list, has_sizes, None, x[0].shape[1], x[0]), x[0])
-    left, right = x[0].T, weight[0]
-    if left.dtype is not dtype or right.dtype is not dtype:
-        left, right = cast("x", left, dtype), cast("weight", right, dtype)
-    return grouped_outer(NO_OPTIONS, left, right, offsets)
+    if len(x) != 1 or len(weight) != 1:
+        raise invalid("x and weight", "one tensor each with group_type 2", f"{len(x)} and {len(weight)}")
+    check_matrix("x", x[0], FLOATING, "[M, R] with group_type 2")
+    if isinstance(group_list, (list, tuple)):
+        group_list = _as_tensor(group_list, options.has_sizes, x[0], 1)
+    check_readable("x", x[0])
+    return _prepare_outer(options, x[0].T, weight[0], group_list)
+
+
+@prepared
+def _prepare_outer(
+    options: _Options, left: Rows, right: Rows, groups: Fixed
+) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    check_matrix("weight", right, FLOATING, "[R, N] with group_type 2")
+    dtype = _check_operands(options, [left], [right], [])
+    if len(shape := check_tensor("group_list", groups, INTEGER, left)) != 1:
+        raise wrong_shape("group_list", groups, ("E",))
+    check_int("the number of groups", shape[0], 0, MAX_EXPERTS)
+    casts = needs_cast(dtype, left, right)
+
+    def run(left: Tensor, right: Tensor, groups: Tensor) -> Tensor:
+        check_count("the number of rows", rows := left.shape[0])
+        if right.shape[0] != rows:
+            raise wrong_shape("weight", right, (rows, "N"), " to match x")
+        if casts:
+            left, right = cast("x", left, dtype), cast("weight", right, dtype)
+        return grouped_outer(NO_OPTIONS, left, right, _offsets(groups, options.has_sizes))
+
+    return run
+
+
+def _check_list(name: str, tensors: Any, may_be_empty: bool = False) -> Tensors:
+    if not isinstance(tensors, (list, tuple)):
+        code = MISSING_TENSOR if tensors is None else INVALID_ARGUMENT
+        raise ArgumentError(f"{name} must be a list of tensors, but was {type(tensors).__name__}", code)
+    if not tensors and not may_be_empty:
+        raise invalid(name, "a list of one or more tensors", "empty")
+    return tensors
+
+
+def _check_operands(
+    options: _Options, x: Sequence[Described], weights: Sequence[Described], biases: Sequence[Described]
+) -> torch.dtype:
+    """Return the type of the product. A bias may have another, as Ascend's is float32 for bfloat16."""
+    for name, tensors in ("x", x), ("weight", weights):
+        for tensor in tensors:
+            check_tensor(name, tensor, FLOATING, None if tensor is x[0] else x[0])
+            if tensor.dtype is not x[0].dtype and options.autocast is None:
+                raise invalid(name, f"{x[0].dtype} like the first of x", tensor.dtype)
+    if len(weights) != 1 or weights[0].ndim != 3:
+        for weight in weights:
+            check_matrix("weight", weight, None, "[K, N], or one tensor [E, K, N]")
+    for bias, weight in zip(biases, weights, strict=False):
+        check_shape("bias", bias, FLOATING, (*weight.shape[:-2], weight.shape[-1]), weight)
+    dtype = options.autocast or x[0].dtype
+    if options.output_dtype is not None and options.output_dtype is not dtype:
+        raise invalid("output_dtype", f"None or that of the product, {dtype}", options.output_dtype)
+    return dtype
+
+
+def _check_depth(x: Described, weight: Described) -> None:
+    if x.ndim == 0 or x.shape[-1] != weight.shape[-2]:
+        raise wrong_shape("x", x, ("...", weight.shape[-2]), " to match the weight")
+
+
+def _check_ends(group_list: _GroupList, has_sizes: bool, rows: int) -> None:
+    """A tensor's values are not checked, as that would wait for its device."""
+    end = 0
+    for value in () if isinstance(group_list, Tensor) else group_list:
+        base = end if has_sizes else 0
+        end = base + check_int("each entry of group_list", value, end - base, rows - base)
+
+
+def _as_tensor(group_list: Any, has_sizes: bool, x: Tensor, axis: int) -> Tensor:
+    """A list that cuts that axis of `x`."""
+    if not isinstance(group_list, (list, tuple)):
+        raise invalid("group_list", "a list or a tensor", type(group_list).__name__)
+    _check_ends(group_list, has_sizes, check_matrix("x", x, FLOATING, "[R, K] with a group_list")[axis])
+    return torch.tensor(group_list, dtype=torch.int64, device=x.device)
+
+
+def _offsets(groups: Tensor, has_sizes: bool) -> Tensor:
+    check_readable("group_list", groups)
+    return groups.cumsum(0, dtype=torch.int32) if has_sizes else groups.int()
+
+
+def _cut(rows: Tensor, group_list: _GroupList, has_sizes: bool) -> list[Tensor]:
+    """Each group's run, as `grouped_linear` has it, and then the rows past the last."""
+    if isinstance(group_list, Tensor):
+        group_list, has_sizes = _offsets(group_list, has_sizes).tolist(), False
+    count, bounds = rows.shape[0], [0]
+    for end in itertools.accumulate(group_list) if has_sizes else group_list:
+        bounds.append(max(bounds[-1], min(end, count)))
+    return list(rows.split_with_sizes([end - start for start, end in itertools.pairwise([*bounds, count])]))

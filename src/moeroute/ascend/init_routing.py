@@ -109,14 +109,17 @@ def _prepare(
         def permute(values: Tensor) -> Tensor:
             return scatter_rows(TopK(k), values, slot_to_row, row_to_slot, None, None, tokens, 0, count)
 
+        row_scale: Maybe
         if quant_mode == _DYNAMIC and scale is not None and scale.shape[0] > 1:
             row = torch.arange(count, dtype=torch.int32, device=x.device)
             expert = torch.searchsorted(ends[:-1], row, right=True)
             rows, row_scale = _round_by_row(cast("scale", scale, wide).index_select(0, expert).mul_(permute(x)))
+        elif quant_mode == _COPY:
+            check_readable("scale", scale)
+            rows, row_scale = permute(x), None if scale is None else permute(scale.unsqueeze(1))
         else:  # Each token is rounded once, rather than once for each of its rows.
-            values, token_scale = (x, scale) if quant_mode == _COPY else _round(quant_mode, wide, x, scale, offset)
-            rows = permute(values)
-            row_scale = x.new_empty(0, dtype=wide) if token_scale is None else permute(token_scale[:, None]).view(-1)
+            values, token_scale = _round(quant_mode, wide, x, scale, offset)
+            rows, row_scale = permute(values), None if token_scale is None else permute(token_scale)
 
         if not has_counts:
             counts = ids.new_empty(0, dtype=torch.int64)
@@ -128,7 +131,7 @@ def _prepare(
             rows.view(experts, capacity, hidden) if pads else rows,
             _slots_by_id(ids, first) if lists_slots else slot_to_row.view(-1),
             _as_pairs(counts, first, experts) if has_counts and count_type == _PAIRS else counts,
-            row_scale,
+            x.new_empty(0, dtype=wide) if row_scale is None else row_scale.view(-1),
         )
 
     return run
@@ -191,18 +194,16 @@ def _as_pairs(counts: Tensor, first: int, experts: int) -> Tensor:
 
 
 def _round(quant_mode: int, wide: torch.dtype, x: Tensor, scale: Maybe, offset: Maybe) -> tuple[Tensor, Maybe]:
-    """The int8 tokens, and any scale that they have."""
-    check_readable("x", x)
-    scaled = x.to(wide) if scale is None else x * cast("scale", scale, wide)
+    """The int8 tokens, and any scales [T, 1] that they have."""
+    scaled = cast("x", x, wide) if scale is None else cast("x", x, wide) * cast("scale", scale, wide)
     if quant_mode == _DYNAMIC:
         return _round_by_row(scaled)
-    scaled = scaled.detach()
     if offset is not None:
-        scaled += cast("offset", offset.detach(), wide)
-    return scaled.round_().clamp_(-128, 127).to(torch.int8), None
+        scaled += cast("offset", offset, wide)
+    return scaled.detach().round_().clamp_(-128, 127).to(torch.int8), None
 
 
 def _round_by_row(rows: Tensor) -> tuple[Tensor, Tensor]:
-    row_scale = rows.abs().amax(1) / 127
-    divisor = row_scale.detach().clamp(min=torch.finfo(rows.dtype).tiny)  # A row of zeros stays one.
-    return (rows.detach() / divisor[:, None]).round_().to(torch.int8), row_scale
+    row_scale = rows.abs().amax(1, keepdim=True) / 127
+    steps = rows / row_scale.clamp(min=torch.finfo(rows.dtype).tiny)  # A row of zeros stays one.
+    return steps.round_().to(torch.int8), row_scale

@@ -1,34 +1,33 @@
 """torch_npu's permute and unpermute for a [T, E] routing map, which follow Megatron's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moeroute.ascend.options import optional_flag
-from moeroute.backends.protocol import PlanSpec
 from moeroute.ops.dispatch import NO_OPTIONS
-from moeroute.ops.permute import scatter_rows
-from moeroute.ops.plan import sort_by_expert
+from moeroute.ops.permute_by_map import MapSpec, permute_by_map, unpermute_padded
 from moeroute.ops.projection import cast
-from moeroute.ops.routing_map import check_map, choice_from_map, fill_experts
-from moeroute.ops.unpermute import TopK, sum_by_owner, sum_rows
+from moeroute.ops.routing_map import check_map, choice_from_map
+from moeroute.ops.unpermute import Maybe, TopK, sum_rows
+from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     FLOATING,
     INTEGER,
     MAX_EXPERTS,
-    MAX_INDEX,
+    SLOTS,
     check_count,
     check_counts,
     check_int,
     check_matrix,
     check_readable,
-    check_shape,
     check_tensor,
     wrong_shape,
 )
 from moeroute.runtime.errors import invalid
+from moeroute.runtime.metadata import Rows, Slots
 
 
 def npu_moe_token_permute_with_routing_map(
@@ -45,36 +44,42 @@ def npu_moe_token_permute_with_routing_map(
     of its j-th lowest. With `drop_and_pad` every expert has `num_out_tokens` // E rows instead, for its own tokens and
     then the others, and `sorted_indices` gives each row's token.
     """
-    count, _ = check_matrix("tokens", tokens, None, "[T, H]")
-    experts = check_map(routing_map, probs)
-    check_shape("routing_map", routing_map, None, (count, experts), tokens)
     if optional_flag("drop_and_pad", drop_and_pad):
-        if probs is not None:
-            check_shape("probs", probs, None, (count, experts), tokens)
-        capacity = check_int("num_out_tokens", num_out_tokens, 0, (count + 1) * experts - 1) // experts
-        check_count("the size of routing_map", count * experts)
-        if routing_map.is_floating_point():
-            routing_map = cast("routing_map", routing_map, torch.bool)
-        (slot_to_row, row_to_slot), k, weights = fill_experts(NO_OPTIONS, routing_map, capacity), experts, probs
-        sorted_indices = row_to_slot // experts
-    else:
-        k = (
-            _most_choices(routing_map)
-            if num_out_tokens is None
-            else _choices("num_out_tokens", num_out_tokens, count, experts)
-        )
-        weights, ids = choice_from_map(routing_map, k, probs)
-        slot_to_row, row_to_slot, _, _ = sort_by_expert(PlanSpec(0, experts), ids, MAX_INDEX)
-        sorted_indices = slot_to_row.view(-1)
-    size = row_to_slot.shape[0]
-    rows = scatter_rows(TopK(k), tokens, slot_to_row, row_to_slot, None, None, count, 0, size)
-    if probs is None or weights is None:
-        return rows, None, sorted_indices
-    check_readable("probs", probs)
-    row_probs = scatter_rows(
-        TopK(1), weights.reshape(-1, 1), slot_to_row.view(-1), row_to_slot, None, None, count * k, 0, size
+        return _prepare_permute((None,), tokens, routing_map, probs, num_out_tokens)
+    count, experts = check_matrix("routing_map", routing_map, None, "[T, E]")
+    k = (
+        _most_choices(routing_map)
+        if num_out_tokens is None
+        else _choices("num_out_tokens", num_out_tokens, count, experts)
     )
-    return rows, row_probs.view(-1), sorted_indices
+    return _prepare_permute((k,), tokens, routing_map, probs, None)
+
+
+@prepared
+def _prepare_permute(
+    options: tuple[int | None], tokens: Rows, routing_map: Rows, probs: Rows | None
+) -> Callable[[Tensor, Tensor, Maybe, int | None], tuple[Tensor, Maybe, Tensor]]:
+    """The option is k, or None to drop and pad."""
+    check_matrix("tokens", tokens, None, "[T, H]")
+    experts = check_map(routing_map, probs, tokens)
+    if routing_map.dtype.is_floating_point:
+        return lambda tokens, routing_map, probs, size: _prepare_permute(
+            options, tokens, cast("routing_map", routing_map, torch.bool), probs, size
+        )
+    k, pads = experts if options[0] is None else options[0], options[0] is None
+    permute = permute_by_map.prepare(MapSpec(k, pads), tokens, routing_map, probs)
+
+    def run(tokens: Tensor, routing_map: Tensor, probs: Maybe, size: int | None) -> tuple[Tensor, Maybe, Tensor]:
+        count = tokens.shape[0]
+        for name, tensor in ("routing_map", routing_map), ("probs", probs):
+            if tensor is not None and tensor.shape != (count, experts):
+                raise wrong_shape(name, tensor, (count, experts))
+        check_count("the size of routing_map" if pads else SLOTS, count * k)
+        size = check_int("num_out_tokens", size, 0, count * k + k - 1) // k * k if pads else count * k
+        rows, row_probs, slot_to_row, row_to_slot, _ = permute(tokens, routing_map, probs, size)
+        return rows, None if probs is None else row_probs.view(-1), row_to_slot // k if pads else slot_to_row.view(-1)
+
+    return run
 
 
 def _most_choices(routing_map: Tensor) -> int:
@@ -106,38 +111,41 @@ def npu_moe_token_unpermute_with_routing_map(
 
     `sorted_indices` is what the permute gave for the same `drop_and_pad`. Without that, `probs` need `routing_map`.
     """
-    rows, index = permuted_tokens, sorted_indices
-    size, hidden = check_matrix("permuted_tokens", rows, FLOATING, "[R, H]")
+    if not isinstance(restore_shape, (list, tuple)) or len(restore_shape) != 2:
+        raise invalid("restore_shape", "a pair (T, H)", repr(restore_shape))
+    return _prepare_unpermute((drop_and_pad,), permuted_tokens, sorted_indices, probs, routing_map, *restore_shape)
+
+
+@prepared
+def _prepare_unpermute(
+    options: tuple[bool | None], rows: Rows, index: Slots, probs: Rows | None
+) -> Callable[..., Tensor]:
+    _, hidden = check_matrix("permuted_tokens", rows, FLOATING, "[R, H]")
     if len(check_tensor("sorted_indices", index, INTEGER, rows)) != 1:
         raise wrong_shape("sorted_indices", index, ("R",))
-    if not isinstance(restore_shape, (list, tuple)) or len(restore_shape) != 2 or restore_shape[1] != hidden:
-        raise invalid("restore_shape", f"(T, {hidden})", repr(restore_shape))
-    tokens, slots, experts = (
-        check_int("the first of restore_shape", restore_shape[0], 0, 2**63 - 1),
-        index.shape[0],
-        MAX_EXPERTS,
-    )
-    check_counts(slots, size)
-    if probs is not None:
-        _, experts = check_matrix("probs", probs, FLOATING, "[T, E]", rows)
-        if probs.shape[0] != tokens or experts == 0:
-            raise wrong_shape("probs", probs, (tokens, "E"), " to match restore_shape")
-    if optional_flag("drop_and_pad", drop_and_pad):
+    experts = MAX_EXPERTS if probs is None else check_matrix("probs", probs, FLOATING, "[T, E]", rows)[1]
+    check_int("the number of experts", experts, 1, MAX_EXPERTS)
+    pads = optional_flag("drop_and_pad", options[0])
+    sum_padded = unpermute_padded.prepare(NO_OPTIONS, rows, index, probs) if pads else None
+
+    def run(rows: Tensor, index: Tensor, probs: Maybe, routing_map: Any, tokens: int, width: int) -> Tensor:
+        size, slots = rows.shape[0], index.shape[0]
+        check_counts(slots, size)
+        check_count(
+            "the first of restore_shape", tokens := check_int("the first of restore_shape", tokens, 0, 2**63 - 1)
+        )
+        if width != hidden:
+            raise invalid("restore_shape", f"(T, {hidden})", (tokens, width))
+        if probs is not None and probs.shape[0] != tokens:
+            raise wrong_shape("probs", probs, (tokens, experts), " to match restore_shape")
+        if sum_padded is None:
+            k = _choices("the length of sorted_indices", slots, tokens, experts)
+            weights = None if probs is None else choice_from_map(routing_map, k, probs).weights
+            return sum_rows(TopK(k), rows, index, weights, None, None, tokens, 0, size)
         if slots != size:
             raise wrong_shape("sorted_indices", index, (size,), " to match the rows")
-        check_count("the number of tokens", tokens)
-        return sum_by_owner(NO_OPTIONS, rows, index, None if probs is None else _probs_by_row(probs, index), tokens)
-    k, weights = _choices("the length of sorted_indices", slots, tokens, experts), None
-    if probs is not None:
-        weights, _ = choice_from_map(routing_map, k, probs)  # type: ignore[arg-type]  # It refuses None.
-    return sum_rows(TopK(k), rows, index, weights, None, None, tokens, 0, size)
+        if probs is not None and (size % experts or size > tokens * experts):
+            raise invalid("permuted_tokens", f"up to {tokens} rows for each of the {experts} experts", f"{size} rows")
+        return sum_padded(rows, index, probs, tokens)
 
-
-def _probs_by_row(probs: Tensor, owners: Tensor) -> Tensor:
-    """[E*C, 1]. The sum skips a row whose token is out of range, so any weight will do for it."""
-    (tokens, experts), size = probs.shape, owners.shape[0]
-    if size % experts or size > tokens * experts:
-        raise invalid("permuted_tokens", f"up to {tokens} rows for each of the {experts} experts", f"{size} rows")
-    check_readable("probs", probs)
-    nearest = cast("sorted_indices", owners, torch.int64).clamp(0, tokens - 1)
-    return probs.T.gather(1, nearest.view(experts, size // experts)).view(-1, 1)
+    return run

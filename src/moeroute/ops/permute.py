@@ -67,18 +67,23 @@ def _prepare_permute(
     return run
 
 
-def _permute_backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None]:
-    def total(rows: Tensor) -> Tensor:
-        return sum_rows(ctx.spec, rows, ctx.saved_tensors[0], None, None, None, *ctx.sizes)
+def tokens_gradient(spec: TopK, grad: Tensor, index: Tensor, *sizes: int) -> Tensor:
+    """From that of the rows, in any type that can have one. The sizes are T and the window."""
 
-    if grad is None:
-        return (None,)
+    def total(rows: Tensor) -> Tensor:
+        tokens, start, end = sizes
+        return sum_rows(spec, rows, index, None, None, None, tokens, start, end)
+
     if grad.dtype in FLOATING.members:
-        return (total(grad),)
+        return total(grad)
     if grad.is_complex():
         parts = total(torch.view_as_real(grad.resolve_conj()).flatten(1))
-        return (torch.view_as_complex(parts.unflatten(1, (-1, 2))),)
-    return (total(grad.float()).to(grad.dtype),)  # float8
+        return torch.view_as_complex(parts.unflatten(1, (-1, 2)))
+    return total(grad.float()).to(grad.dtype)  # float8
+
+
+def _permute_backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None]:
+    return (None if grad is None else tokens_gradient(ctx.spec, grad, ctx.saved_tensors[0], *ctx.sizes),)
 
 
 def _save_index(ctx: Any, tensors: Sequence[Tensor], _: Tensor) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, int32
 
 from moeroute.backends.protocol import Backend
-from moeroute.ops.dispatch import Derivative, NoOptions, operator
+from moeroute.ops.dispatch import Derivative, operator
 from moeroute.ops.gate import Choice
 from moeroute.ops.projection import cast
 from moeroute.ops.unpermute import Maybe, TopK
@@ -24,7 +24,7 @@ from moeroute.runtime.checks import (
     check_matrix,
     wrong_shape,
 )
-from moeroute.runtime.metadata import Rows, Slots
+from moeroute.runtime.metadata import Meta, Rows, Slots
 
 _MAP_TYPES = Dtypes(BOOL.members | INTEGER.members | FLOATING.members, "bool, or of an integer or floating type")
 
@@ -55,9 +55,9 @@ def _prepare_choice(options: tuple[int], routing_map: Rows, probs: Rows | None) 
     return run
 
 
-def check_map(routing_map: Any, probs: Any) -> int:
+def check_map(routing_map: Rows, probs: Rows | None, like: Meta | None = None) -> int:
     """Validate all but that the two have one shape, and return E."""
-    _, experts = check_matrix("routing_map", routing_map, _MAP_TYPES, "[T, E]")
+    _, experts = check_matrix("routing_map", routing_map, _MAP_TYPES, "[T, E]", like)
     if probs is not None:
         check_matrix("probs", probs, FLOATING, "[T, E]", routing_map)
     return check_int("the number of experts", experts, 1, MAX_EXPERTS)
@@ -65,16 +65,15 @@ def check_map(routing_map: Any, probs: Any) -> int:
 
 def _save_ids(ctx: Any, tensors: Sequence[Any], outputs: Sequence[Tensor]) -> None:
     ctx.set_materialize_grads(False)
-    ctx.width = _Width(tensors[0].shape[1])
+    ctx.width = Width(tensors[0].shape[1])
     ctx.save_for_backward(outputs[1])
 
 
 def _probs_gradient(ctx: Any, grad: Maybe, _: None) -> tuple[Maybe, ...]:
-    return None, None if grad is None else _spread(ctx.width, grad, *ctx.saved_tensors)
+    return None, None if grad is None else spread(ctx.width, grad, *ctx.saved_tensors)
 
 
-@operator("read_map", derivative=Derivative(_save_ids, _probs_gradient))
-def _read_map(
+def map_reader(
     backend: Backend, spec: TopK, routing_map: Rows, probs: Rows | None
 ) -> Callable[[Tensor, Maybe], tuple[Tensor, Tensor]]:
     launch, dtype = backend.read_map(spec.k, routing_map, probs), torch.float32 if probs is None else probs.dtype
@@ -89,12 +88,15 @@ def _read_map(
     return run
 
 
-class _Width(NamedTuple):
+_read_map = operator("read_map", derivative=Derivative(_save_ids, _probs_gradient))(map_reader)
+
+
+class Width(NamedTuple):
     experts: int
 
 
 @operator("read_map_backward")
-def _spread(backend: Backend, spec: _Width, grad_weights: Slots, ids: Slots) -> Callable[[Tensor, Tensor], Tensor]:
+def spread(backend: Backend, spec: Width, grad_weights: Slots, ids: Slots) -> Callable[[Tensor, Tensor], Tensor]:
     launch = backend.spread(spec.experts, grad_weights)
     new_gradient = backend.allocator(ids.device, grad_weights.dtype, spec.experts)
 
@@ -102,21 +104,5 @@ def _spread(backend: Backend, spec: _Width, grad_weights: Slots, ids: Slots) -> 
         grad_probs = new_gradient(ids.shape[0])
         launch(grad_weights, ids, grad_probs)
         return grad_probs
-
-    return run
-
-
-@operator("fill_experts", ["capacity"])
-def fill_experts(
-    backend: Backend, spec: NoOptions, routing_map: Rows
-) -> Callable[[Tensor, int], tuple[Tensor, Tensor]]:
-    """`slot_to_row` [T, E] and `row_to_slot`, where an expert's spare rows go to tokens that did not choose it."""
-    launch, (device, experts) = backend.fill_experts(routing_map), (routing_map.device, routing_map.shape[1])
-    new_matrix, new_vector = backend.allocator(device, int32, experts), backend.allocator(device, int32)
-
-    def run(routing_map: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
-        slot_to_row, row_to_slot = new_matrix(routing_map.shape[0]), new_vector(experts * capacity)
-        launch(capacity, routing_map, slot_to_row, row_to_slot)
-        return slot_to_row, row_to_slot
 
     return run

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, int32
 
 from moeroute.backends.protocol import Addends, Backend, UnpermuteBackwardSpec
-from moeroute.ops.dispatch import Derivative, NoOptions, operator
+from moeroute.ops.dispatch import Derivative, operator
 from moeroute.ops.plan import Plan, check_plan, not_a_plan
 from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
@@ -183,7 +183,7 @@ def sum_rows_with_addends(
     return run
 
 
-def _both_gradients(
+def both_gradients(
     backend: Backend,
     spec: UnpermuteBackwardSpec,
     grad_out: Rows,
@@ -225,32 +225,4 @@ def _both_gradients(
     return run
 
 
-unpermute_backward = operator("unpermute_backward", ["tokens", "start", "end", "count"])(_both_gradients)
-
-
-def _save_terms(ctx: Any, tensors: Sequence[Maybe], _: Tensor) -> None:
-    rows, owners, weights = tensors
-    ctx.save_for_backward(rows if ctx.needs_input_grad[2] else None, owners, weights)
-
-
-def _terms_backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
-    (rows, owners, weights), (for_rows, _, for_weights) = ctx.saved_tensors, ctx.needs_input_grad[:3]
-    window = owners.shape[0], 0, grad.shape[0]
-    grad_rows = sum_rows(TopK(1), grad, owners, weights, None, None, *window) if for_rows else None
-    if not for_weights:
-        return (grad_rows,)
-    spec = UnpermuteBackwardSpec(1, False, weights.dtype)
-    return grad_rows, None, unpermute_backward(spec, rows, grad, owners, None, None, *window, grad.shape[0])[1]
-
-
-@operator("sum_by_owner", ["tokens"], Derivative(_save_terms, _terms_backward))
-def sum_by_owner(
-    backend: Backend, spec: NoOptions, rows: Rows, owners: Slots, weights: Slots | None
-) -> Callable[[Tensor, Tensor, Maybe, int], Tensor]:
-    """out[t] = the sum of weights[r, 0] * rows[r] where owners[r] is t: the gradient of an unpermute with k = 1."""
-    total = _both_gradients(backend, UnpermuteBackwardSpec(1, True, None), rows, None, owners, weights, None)
-
-    def run(rows: Tensor, owners: Tensor, weights: Maybe, tokens: int) -> Tensor:
-        return total(rows, None, owners, weights, None, rows.shape[0], 0, tokens, tokens)[0]
-
-    return run
+unpermute_backward = operator("unpermute_backward", ["tokens", "start", "end", "count"])(both_gradients)

@@ -160,7 +160,7 @@ def check_disjoint(out: Tensor, inputs: Sequence[Tensor | None]) -> None:
     end = begin + out.nbytes
     for tensor in inputs:
         if tensor is not None and (first := tensor.data_ptr()) < end:
-            last = first + (tensor.nbytes if tensor.is_contiguous() else _span(tensor))
+            last = first + _span(tensor)
             if last > begin and last > first > 0 and end > begin > 0:  # Meta tensors are all at address 0.
                 raise invalid("out", "apart from the inputs in memory", "overlapping one")
 
@@ -179,6 +179,8 @@ def check_readable(name: str, tensor: Tensor | None) -> None:
 
 
 def _span(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (reach + 1) * tensor.itemsize
 
