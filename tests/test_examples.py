@@ -34,10 +34,23 @@ def train_in_parallel(steps, folder, copies, fsdp):
     assert example("train_parallel")["train"](steps, "cpu", folder, copies, fsdp) < 0.6  # It starts above 1.
 
 
-def test_parallel_training_learns_on_one_mesh_and_resumes_on_another(tmp_path):
-    with Ranks() as ranks:
-        ranks.run(4, train_in_parallel, 30, tmp_path, 2, False)
-        ranks.run(3, train_in_parallel, 0, tmp_path, 1, True)
+@pytest.fixture(scope="module")
+def ranks():
+    with Ranks() as started:
+        yield started
+
+
+def test_parallel_training_learns_on_one_mesh_and_resumes_on_another(ranks, tmp_path):
+    ranks.run(4, train_in_parallel, 30, tmp_path, 2, False)
+    ranks.run(3, train_in_parallel, 0, tmp_path, 1, True)
+
+
+def check_ascend_block():
+    assert example("ascend_block")["check_block"](19) < 1e-5
+
+
+def test_a_block_in_torch_npus_names_matches_the_layer_on_uneven_ranks(ranks):
+    ranks.run(3, check_ascend_block)
 
 
 @pytest.mark.slow

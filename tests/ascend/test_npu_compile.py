@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 import moeroute
 import moeroute.ascend as torch_npu
 from support import Inputs
+from support.operators import assert_operators_conform
 
 
 def by_ids(logits, x, weight):
@@ -59,6 +60,10 @@ def with_rare_options(logits, x, weight):
     )
 
 
+def batch(inputs, count):
+    return [inputs.normal(*shape).requires_grad_() for shape in [(count, 6), (count, 10), (3, 10, 8)]]
+
+
 def with_gradients(step, tensors):
     results = tree_leaves(step(*tensors))
     total = sum(result.square().sum() for result in results if result.requires_grad)
@@ -71,8 +76,15 @@ def test_one_graph_serves_every_batch_size(step):
     counter, inputs = CompileCounterWithBackend("aot_eager"), Inputs("cpu")
     compiled = torch.compile(step, fullgraph=True, backend=counter)
     for count in (5, 23):
-        tensors = [inputs.normal(*shape).requires_grad_() for shape in [(count, 6), (count, 10), (3, 10, 8)]]
+        tensors = batch(inputs, count)
         for tensor in tensors[:2]:
             torch._dynamo.mark_dynamic(tensor, 0)
         torch.testing.assert_close(with_gradients(compiled, tensors), with_gradients(step, tensors))
     assert counter.frame_count == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [by_ids, by_map])
+def test_opcheck(step):
+    inputs = Inputs("cpu")
+    assert_operators_conform(lambda: with_gradients(step, batch(inputs, 5)))

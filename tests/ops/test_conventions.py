@@ -6,12 +6,12 @@ import sys
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import moeroute
 from support import assert_same_bits
+from support.operators import assert_operators_conform
 
 
 def core_step(logits, tokens):
@@ -52,30 +52,9 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = {}
-
-    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        if operator.namespace == "moeroute":
-            self.calls[operator] = arguments
-        return operator(*arguments, **options or {})
-
-
 @each_step
 def test_opcheck(inputs, step):
-    with Recorder() as recorder:
-        with_gradients(step, batch(inputs, 5))
-    assert len(recorder.calls) >= 5
-    for operator, arguments in recorder.calls.items():
-        learns = "backward" not in operator.name()
-        torch.library.opcheck(
-            operator,
-            tree_map_only(
-                torch.Tensor, lambda x, on=learns: x.detach().requires_grad_(on and x.requires_grad), arguments
-            ),
-        )
+    assert_operators_conform(lambda: with_gradients(step, batch(inputs, 5)))
 
 
 @each_step
