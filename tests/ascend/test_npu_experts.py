@@ -10,7 +10,7 @@ from moeroute import ArgumentError, ClampedSwiGLU
 from moeroute.ascend import npu_clipped_swiglu, npu_grouped_matmul, npu_swiglu
 from moeroute.verify.formulas import activate
 from support import assert_same_bits
-from support.functions import assert_same_function, leaves
+from support.functions import assert_close, assert_same_function, leaves
 
 SIZES, ENDS = [3, 0, 4], [3, 3, 7]
 
@@ -76,6 +76,17 @@ def test_any_values_in_a_tensor_of_ends_stay_in_bounds(inputs, guarded, is_stack
         for ends in ([4, -7, 99], [4, 4, 9])
     )
     assert_same_bits(wild, tame)
+
+
+@pytest.mark.parametrize("group_type", [0, 2])
+def test_the_products_follow_autocast(inputs, group_type):
+    x, weight = inputs.normal(9, 9), inputs.normal(*[3] * (group_type == 0), 9, 5).requires_grad_()
+    options = {"group_list": ENDS, "group_type": group_type, "split_item": 2}
+    with torch.autocast(inputs.device.type, torch.bfloat16):
+        (result,) = npu_grouped_matmul([x], [weight], **options)
+    (exact,) = npu_grouped_matmul([x.bfloat16().double()], [weight.bfloat16().double()], **options)
+    assert result.dtype == torch.bfloat16 and torch.autograd.grad(result.sum(), weight)[0].dtype == torch.float32
+    assert_close(result, exact)
 
 
 def test_cutting_k(inputs, guarded):

@@ -61,7 +61,7 @@ def calls(inputs):
         (lambda x, ids, scale: ascend.npu_moe_init_routing_v2(x, ids, scale=scale), tokens, ids, inputs.normal(3)),
         (lambda x, scale: ascend.npu_moe_init_routing_v2(x, ids, scale=scale, quant_mode=1), tokens, rows[:1]),
         (lambda x, sizes: ascend.npu_clipped_swiglu(x, group_index=sizes), rows, flat),
-        (grouped, rows, projections[1][:6], flat),
+        (grouped, rows, projections[1][:6], flat.long()),
         (lambda x, weight, ends: grouped(x, weight, ends, group_type=2), tokens, projections[1][0], flat),
         (lambda x, weight: ascend.npu_grouped_matmul([x], [weight]), rows.double(), projections[1][0].double()),
         (lambda *tensors: permute_by_map(False, *tensors), tokens, logits > 0, logits),

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from moeroute.ascend.options import optional_int, refuse_unserved
-from moeroute.ops.dispatch import NO_OPTIONS
-from moeroute.ops.linear import grouped_linear, linear
-from moeroute.ops.outer import grouped_outer
-from moeroute.ops.projection import Maybe, Projection, autocast_dtype, cast, needs_cast
+from moeroute.ops.grouped import Grouping, as_offsets, grouped_matmul, grouped_outer
+from moeroute.ops.linear import linear
+from moeroute.ops.projection import Maybe, autocast_dtype, cast, needs_cast
 from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     FLOATING,
@@ -113,17 +112,17 @@ def npu_grouped_matmul(
 def _prepare_stacked(
     options: _Options, x: Rows, weight: Strided, bias: Fixed | None, groups: Fixed
 ) -> Callable[[Tensor, Tensor, Maybe, Tensor], Tensor]:
-    dtype, has_sizes = _check_operands(options, [x], [weight], [] if bias is None else [bias]), options.has_sizes
+    dtype, spec = _check_operands(options, [x], [weight], [] if bias is None else [bias]), Grouping(options.has_sizes)
     check_matrix("x", x, None, "[R, K] with a group_list")
     _check_depth(x, weight)
-    check_shape("group_list", groups, INTEGER, weight.shape[:1], x)
+    check_shape("group_list", groups, INTEGER, (check_int("the number of groups", weight.shape[0], 0, MAX_EXPERTS),), x)
+    multiply = None if needs_cast(dtype, x, bias) else grouped_matmul.prepare(spec, x, weight, bias, groups)
 
     def run(x: Tensor, weight: Tensor, bias: Maybe, groups: Tensor) -> Tensor:
-        check_readable("weight", weight)
-        if bias is None:
-            return grouped_linear(x, weight.mT, _offsets(groups, has_sizes))
-        bias = bias if bias.dtype is dtype else cast("bias", bias, dtype)
-        return grouped_linear(x, Projection(weight.mT, bias), _offsets(groups, has_sizes))
+        check_count("the number of rows", x.shape[0])
+        if multiply is None:
+            return grouped_matmul(spec, cast("x", x, dtype), weight, cast("bias", bias, dtype), groups)
+        return multiply(x, weight, bias, groups)
 
     return run
 
@@ -187,15 +186,16 @@ def _prepare_outer(
     if len(shape := check_tensor("group_list", groups, INTEGER, left)) != 1:
         raise wrong_shape("group_list", groups, ("E",))
     check_int("the number of groups", shape[0], 0, MAX_EXPERTS)
-    casts = needs_cast(dtype, left, right)
+    spec = Grouping(options.has_sizes)
+    multiply = None if needs_cast(dtype, left, right) else grouped_outer.prepare(spec, left, right, groups)
 
     def run(left: Tensor, right: Tensor, groups: Tensor) -> Tensor:
         check_count("the number of rows", rows := left.shape[0])
         if right.shape[0] != rows:
             raise wrong_shape("weight", right, (rows, "N"), " to match x")
-        if casts:
-            left, right = cast("x", left, dtype), cast("weight", right, dtype)
-        return grouped_outer(NO_OPTIONS, left, right, _offsets(groups, options.has_sizes))
+        if multiply is None:
+            return grouped_outer(spec, cast("x", left, dtype), cast("weight", right, dtype), groups)
+        return multiply(left, right, groups)
 
     return run
 
@@ -250,15 +250,10 @@ def _as_tensor(group_list: Any, has_sizes: bool, x: Tensor, axis: int) -> Tensor
     return torch.tensor(group_list, dtype=torch.int64, device=x.device)
 
 
-def _offsets(groups: Tensor, has_sizes: bool) -> Tensor:
-    check_readable("group_list", groups)
-    return groups.cumsum(0, dtype=torch.int32) if has_sizes else groups.int()
-
-
 def _cut(rows: Tensor, group_list: _GroupList, has_sizes: bool) -> list[Tensor]:
     """Each group's run, as `grouped_linear` has it, and then the rows past the last."""
     if isinstance(group_list, Tensor):
-        group_list, has_sizes = _offsets(group_list, has_sizes).tolist(), False
+        group_list, has_sizes = as_offsets(group_list, has_sizes).tolist(), False
     count, bounds = rows.shape[0], [0]
     for end in itertools.accumulate(group_list) if has_sizes else group_list:
         bounds.append(max(bounds[-1], min(end, count)))
