@@ -10,7 +10,7 @@ from moeroute.bench import Peer
 
 
 def as_parameter(weights, batch):
-    return torch.nn.Parameter(weights, requires_grad=batch.case.backward)
+    return torch.nn.Parameter(weights, requires_grad=batch.case.backward and not batch.case.format)
 
 
 def transformers_experts(batch, implementation="grouped_mm"):
@@ -23,7 +23,7 @@ def transformers_experts(batch, implementation="grouped_mm"):
     config._experts_implementation = implementation
     with torch.device("meta"):
         module = Qwen3MoeExperts(config)
-    module.gate_up_proj, module.down_proj = (as_parameter(weights, batch) for weights in batch.projections)
+    module.gate_up_proj, module.down_proj = (as_parameter(weights, batch) for weights in batch.floating_projections)
     return partial(_forward, batch.tokens, batch.ids.long(), batch.weights.to(batch.case.dtype), module)
 
 
@@ -48,7 +48,7 @@ def _zentorch_moe(tokens, gate_up_proj, down_proj, weights, ids):
 
 
 def zentorch_experts(batch):
-    if batch.case.backward:
+    if batch.case.backward or batch.case.format:
         return None
     projections = map(_zentorch_weights(batch.case), batch.projections)
     return partial(_zentorch_moe, batch.tokens, *projections, batch.weights, batch.ids)

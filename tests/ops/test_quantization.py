@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 from moeroute import ArgumentError, QuantizedWeight, quantize
 from moeroute.backends.formats import E2M1
@@ -97,6 +98,7 @@ def test_a_weight_that_is_not_finite_is_refused(format, value):
         (torch.ones(4), "int8", None, "weight"),
         (torch.ones(4, 4, dtype=torch.int8), "int8", None, "weight"),
         (quantize(torch.ones(4, 4), "int8"), "int4", None, "weight"),
+        (TwoTensor(torch.ones(4, 4), torch.ones(4, 4)), "int8", None, "weight"),
         (torch.ones(4, 4), "nf4", None, "format"),
         (torch.ones(4, 4), "int4", 16, "group_size"),
         (torch.ones(4, 4), "int4", 32.0, "group_size"),
@@ -121,6 +123,16 @@ def test_a_module_can_hold_one():
         assert isinstance(same.weight, nn.Parameter) and torch.equal(same.weight.dequantize(), expected)
     moved = module.to("meta").weight
     assert isinstance(moved, QuantizedWeight) and moved.packed.is_meta and moved.shape == expected.shape
+
+
+def test_its_data_can_be_replaced_by_another_but_not_by_floats():
+    weight, other = quantize(torch.randn(20, 40), "int8"), quantize(torch.randn(3, 40), "fp8")
+    weight.data = other.data.bfloat16()
+    assert (weight.format, weight.dtype) == ("fp8", torch.bfloat16) and torch.equal(
+        weight.dequantize(), other.dequantize()
+    )
+    with pytest.raises(ArgumentError, match="quantised too"):
+        weight.data = other.dequantize()
 
 
 def test_experts_can_be_picked_and_joined_but_nothing_is_computed():

@@ -2,14 +2,16 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from moeroute import Choice, Groups, Plan, gate, make_plan
+from moeroute import Choice, Groups, Plan, QuantizedWeight, gate, make_plan, quantize
+
+Made = TypeVar("Made")
 
 
 class Model(NamedTuple):
@@ -59,10 +61,13 @@ class Case(NamedTuple):
     strided: bool = False
     skew: float = 0.25
     """The spread of the experts' mean logits. At 0.25 the busiest of 128 gets about 2.6 times the mean load."""
+    format: str | None = None
+    """The experts' weights are quantised to this."""
 
     def __str__(self) -> str:
         flags = [flag for flag in ("backward", "compiled", "strided") if getattr(self, flag)]
-        return " ".join([self.work, self.model.name, f"T={self.tokens}", dtype_name(self.dtype), *flags])
+        types = filter(None, [dtype_name(self.dtype), self.format])
+        return " ".join([self.work, self.model.name, f"T={self.tokens}", *types, *flags])
 
     @property
     def row_bytes(self) -> int:
@@ -76,6 +81,7 @@ class Case(NamedTuple):
 
 _PATTERN_LENGTH = 1_000_003  # A prime, so that rows do not repeat.
 _EXPERT_BYTES = 400_000_000  # Smaller layers are rotated, as in a model, so that no cache holds their weights.
+_QUANTIZED_EXPERTS = 7  # Others repeat these, which spares rounding billions of weights.
 
 
 @functools.cache
@@ -95,7 +101,7 @@ def noise(shape: Sequence[int], dtype: torch.dtype, device: torch.device, seed: 
 
 
 @functools.lru_cache(maxsize=1)
-def _layers(model: Model, dtype: torch.dtype, device: torch.device) -> dict[int, tuple[Tensor, Tensor]]:
+def _layers(model: Model, dtype: torch.dtype, format: str | None, device: torch.device) -> dict[Any, Any]:
     """Weights outlive a case, since the next one usually has the same model."""
     return {}
 
@@ -174,15 +180,37 @@ class Batch:
     def out(self, rows: int) -> Tensor:
         return self.activation("out", rows, self.model.hidden)
 
-    @cached_property
+    @property
     def projections(self) -> tuple[Tensor, Tensor]:
-        """`gate_up_proj` and `down_proj`."""
-        (_, experts, _, hidden, width, *_), dtype = self.model, self.case.dtype
-        layers = _layers(self.model, dtype, self.device)
-        layer = self.seed % math.ceil(_EXPERT_BYTES / self.case.expert_bytes)
-        if layer not in layers:
-            layers[layer] = (
-                noise((experts, 2 * width, hidden), dtype, self.device, 1, hidden**-0.5),
-                noise((experts, hidden, width), dtype, self.device, 2, width**-0.5),
-            )
-        return layers[layer]
+        """`gate_up_proj` and `down_proj`, quantised if the case has a format."""
+        return self.of_layer("projections", lambda: (self._weights(1), self._weights(2)))
+
+    @property
+    def floating_projections(self) -> tuple[Tensor, Tensor]:
+        """The same weights, for a peer that has to expand them."""
+        if self.case.format is None:
+            return self.projections
+        return self.of_layer("floating", lambda: tuple(self._expanded(weight) for weight in self.projections))
+
+    def of_layer(self, role: str, make: Callable[[], Made]) -> Made:
+        """What `make` gives for this batch's layer of weights, kept for as long as those are."""
+        layers = _layers(self.model, self.case.dtype, self.case.format, self.device)
+        key = role, self.seed % math.ceil(_EXPERT_BYTES / self.case.expert_bytes)
+        if key not in layers:
+            layers[key] = make()
+        return layers[key]
+
+    def _weights(self, which: int) -> Tensor:
+        (_, experts, _, hidden, width, *_), format = self.model, self.case.format
+        n, k = (2 * width, hidden) if which == 1 else (hidden, width)
+        drawn = noise((_QUANTIZED_EXPERTS if format else experts, n, k), self.case.dtype, self.device, which, k**-0.5)
+        if format is None:
+            return drawn
+        few = quantize(drawn, format)
+        return few.like(self._repeated(few.packed))
+
+    def _expanded(self, weight: Tensor) -> Tensor:
+        return self._repeated(cast(QuantizedWeight, weight[:_QUANTIZED_EXPERTS]).dequantize(self.case.dtype))
+
+    def _repeated(self, few: Tensor) -> Tensor:
+        return few[torch.arange(self.model.experts, device=self.device) % _QUANTIZED_EXPERTS]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moeroute.bench import formulations as pytorch
 from moeroute.bench.cases import Batch
-from moeroute.bench.workloads import Call, Peer, cann_gate_arguments, experts_arguments, ranged_arguments
+from moeroute.bench.workloads import Call, Peer, cann_gate_arguments, experts_call, ranged_arguments
 
 Formulation = Callable[..., Any]
 _SORT_FROM_K = 17
@@ -82,8 +82,8 @@ _EAGER = [
     Peer("masked bag", ["unpermute_eighth"], partial(_ranged, pytorch.ranged, combine=pytorch.embedding_bag)),
     Peer("embedding_bag", ["path"], partial(_path, pytorch.embedding_bag)),
     Peer("gather+bmm", ["path"], partial(_path, pytorch.gather_bmm)),
-    Peer("grouped_mm", ["experts"], lambda b: partial(pytorch.grouped_experts, *experts_arguments(b))),
-    Peer("expert loop", ["experts"], lambda b: partial(pytorch.looped_experts, *experts_arguments(b))),
+    Peer("grouped_mm", ["experts"], lambda b: experts_call(pytorch.grouped_experts, b, b.floating_projections)),
+    Peer("expert loop", ["experts"], lambda b: experts_call(pytorch.looped_experts, b, b.floating_projections)),
 ]
 _COMPILED = [
     Peer("gather+sum", _UNPERMUTES, partial(_unpermute, pytorch.gather_sum)),

@@ -52,7 +52,7 @@ def result_line(result: Result) -> dict[str, str]:
     return {
         "Model": result.case.model.name,
         "T": str(result.case.tokens),
-        "Type": SHORT_TYPES[result.case.dtype],
+        "Type": result.case.format or SHORT_TYPES[result.case.dtype],
         "Ours": duration(ours),
         "Peer": "" if rival is None else duration(result.seconds[rival]),
         "Ratio": times(result.ratio()),
@@ -73,7 +73,7 @@ def _summary_line(summary: Summary) -> dict[str, str]:
         "Against": summary.against or "fastest",
         "Mean": times(summary.mean),
         "Worst": times(summary.worst),
-        "Worst case": f"{case.model.name} T={case.tokens} {SHORT_TYPES[case.dtype]}",
+        "Worst case": f"{case.model.name} T={case.tokens} {case.format or SHORT_TYPES[case.dtype]}",
     }
 
 

@@ -41,7 +41,9 @@ def with_backward(call: Call, batch: Batch) -> Call:
         x.detach().requires_grad_() if isinstance(x, Tensor) and x.is_floating_point() else x for x in call.args
     ]
     leaves = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
-    leaves += [weight for x in arguments if isinstance(x, torch.nn.Module) for weight in x.parameters()]
+    leaves += [
+        weight for x in arguments if isinstance(x, torch.nn.Module) for weight in x.parameters() if weight.requires_grad
+    ]
     forward = partial(call.func, *arguments, **call.keywords)
 
     def step() -> tuple[Tensor, ...]:

@@ -104,14 +104,25 @@ def _judge_path(batch: Batch, result: Tensor) -> Verdict:
     return accuracy.judge_by_row(sample(result), exact)
 
 
-def experts_arguments(batch: Batch) -> tuple[Tensor, ...]:
-    return batch.tokens, batch.ids, batch.weights, *batch.projections
+def experts_call(function: Callable[..., Tensor], batch: Batch, projections: tuple[Tensor, Tensor]) -> Call:
+    """Quantised weights, and what stands in for them, go by keyword, so that they get no gradient."""
+    routed = batch.tokens, batch.ids, batch.weights
+    if batch.case.format is None:
+        return partial(function, *routed, *projections)
+    return partial(function, *routed, gate_up_proj=projections[0], down_proj=projections[1])
 
 
 def judge_experts(batch: Batch, result: Tensor) -> Verdict:
-    tokens, ids, weights, gate_up_proj, down_proj = experts_arguments(batch)
-    exact = formulas.apply_experts(sample(tokens, 2), sample(ids, 2), sample(weights, 2), gate_up_proj, down_proj)
-    return accuracy.judge_by_row(sample(result, 2), exact)
+    exact = formulas.apply_experts(
+        *(sample(x, 2) for x in (batch.tokens, batch.ids, batch.weights)), *batch.projections
+    )
+    return (accuracy.judge_quantized if batch.case.format else accuracy.judge_by_row)(sample(result, 2), exact)
+
+
+def _weights_as_rows(batch: Batch) -> int:
+    """The weights of the experts in use, which are nearly all that few tokens move, in rows of the same bytes."""
+    size = sum(weight.nbytes for weight in batch.projections) * batch.ids.unique().numel() // batch.model.experts
+    return size // (batch.model.hidden * batch.case.dtype.itemsize)
 
 
 def _tokens_and_rows(batch: Batch) -> int:
@@ -119,6 +130,7 @@ def _tokens_and_rows(batch: Batch) -> int:
 
 
 _CANN_GATE = Workload(lambda b: partial(moeroute.moe_gating_top_k_softmax, *cann_gate_arguments(b)), _judge_cann_gate)
+_EXPERTS = Workload(lambda b: experts_call(moeroute.apply_experts, b, b.projections), judge_experts, calls_per_pass=8)
 
 WORKLOADS = {
     "gate": Workload(lambda b: partial(moeroute.gate, b.logits, b.model.k, **b.options), judge_gate),
@@ -151,8 +163,10 @@ WORKLOADS = {
         lambda b: b.case.tokens + b.eighth[1] - b.eighth[0],
     ),
     "path": Workload(lambda b: partial(_path, b.logits, b.tokens, b.model.k, b.options), _judge_path),
-    "experts": Workload(
-        lambda b: partial(moeroute.apply_experts, *experts_arguments(b)), judge_experts, calls_per_pass=8
-    ),
+    "experts": _EXPERTS,
+    "experts_reading": _EXPERTS._replace(moved_rows=_weights_as_rows),
 }
-"""By name. "permute" includes making the plan, and "path" is gate, plan, permute and unpermute."""
+"""By name. "permute" includes making the plan, and "path" is gate, plan, permute and unpermute.
+
+"experts_reading" is the experts, set beside a copy that moves as many bytes as their weights.
+"""

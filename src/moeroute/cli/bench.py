@@ -15,6 +15,7 @@ from moeroute.bench import MODELS, Case, CheckError, Model, Row, pytorch_peers, 
 from moeroute.bench.report import case_sheets, show, summary_sheet, to_json
 from moeroute.bench.workloads import CHECKED_ROWS
 from moeroute.cli.options import Device
+from moeroute.ops.quantization import FORMATS
 from moeroute.runtime.checks import MAX_EXPERTS, MAX_INDEX
 from moeroute.verify.accuracy import DTYPES
 
@@ -28,6 +29,7 @@ _WORKS = {
     "path": ("Gate to unpermute", "path"),
     "training": ("Forward + backward", "path"),
     "experts": ("Experts", "experts"),
+    "experts-training": ("Experts, forward + backward", "experts"),
 }
 _DEFAULT_WORKS = ["gate", "permute", "unpermute", "training"]
 _DEFAULT_MODELS = ["granite", "qwen3", "deepseek-v3"]
@@ -37,8 +39,9 @@ if TYPE_CHECKING:
     Work = str
     ModelName = str
     Dtype = str
+    Format = str
 else:
-    Work, ModelName, Dtype = (enum.StrEnum("Choice", list(names)) for names in (_WORKS, MODELS, DTYPES))
+    Work, ModelName, Dtype, Format = (enum.StrEnum("Choice", [*names]) for names in (_WORKS, MODELS, DTYPES, FORMATS))
 
 
 def _parse_shape(text: str) -> Model:
@@ -84,7 +87,9 @@ def _obstacle(case: Case, memory: float) -> str | None:
             tokens=min(case.tokens, CHECKED_ROWS)
         ).row_bytes
     if case.work == "experts":
-        needed += case.expert_bytes + 4 * case.expert_bytes // case.model.experts
+        needed += (
+            2 if case.format else 4 if case.backward else 1
+        ) * case.expert_bytes + 4 * case.expert_bytes // case.model.experts
     return f"it needs about {needed / 2**30:.1f} GiB, and --memory is {memory:g}" if needed > memory * 2**30 else None
 
 
@@ -106,6 +111,9 @@ def bench(
     dtype: Annotated[
         list[Dtype] | None, Option(metavar="NAME", help=f"{', '.join(DTYPES)}.", show_default="bfloat16")
     ] = None,
+    quantize: Annotated[
+        list[Format] | None, Option(metavar="FORMAT", help=f"Time the experts in {', '.join(FORMATS)}.")
+    ] = None,
     device: Device = "cpu",
     compiled: Annotated[bool, Option("--compiled", help="Add peers under torch.compile. Slow to start.")] = False,
     seconds: Annotated[
@@ -121,17 +129,19 @@ def bench(
         Path | None, Option(metavar="FILE", dir_okay=False, callback=_check_chart, help="Draw a .png, .svg or .pdf.")
     ] = None,
 ) -> None:
-    """Time each operator against the fastest PyTorch formulation. The first five options can be repeated."""
+    """Time each operator against the fastest PyTorch formulation. The first six options can be repeated."""
     models = [MODELS[name] for name in model or ([] if shape else _DEFAULT_MODELS)] + [*map(_parse_shape, shape or [])]
     rows = []
-    for name in work or _DEFAULT_WORKS:
+    for name in work or (["experts"] if quantize else _DEFAULT_WORKS):
         title, workload = _WORKS[name]
+        formats = [*map(str, quantize)] if quantize and workload == "experts" else [None]
         cases = {
             case: _obstacle(case, memory)
             for kind in dtype or ["bfloat16"]
+            for format in formats
             for sizes in models
             for count in tokens or _DEFAULT_TOKENS
-            for case in [Case(workload, sizes, count, DTYPES[kind], backward=name == "training")]
+            for case in [Case(workload, sizes, count, DTYPES[kind], backward=name.endswith("training"), format=format)]
         }
         for case, obstacle in cases.items():
             if obstacle:

@@ -10,6 +10,7 @@ from moeroute.bench import MODELS, WORKLOADS, Batch, Case, Model
 from moeroute.bench.report import SHORT_TYPES, Sheet
 from moeroute.bench.workloads import CHECKED_ROWS
 from moeroute.cli.options import Device
+from moeroute.ops.quantization import FORMATS
 from moeroute.verify.accuracy import DTYPES
 
 _TOKENS = CHECKED_ROWS - 5  # Odd, and few enough that every one is compared.
@@ -24,18 +25,20 @@ _CHECKS = {
     "CANN unpermute, one range": ("unpermute_eighth", _ROWS, _TOKENS),
     "Experts": ("experts", Model.unnamed(16, 8, 256, 128), 2),
 }
+_CASES = [(label, Case(*sizes, dtype)) for label, sizes in _CHECKS.items() for dtype in DTYPES.values()]
+_CASES += [(f"Experts, {format}", Case(*_CHECKS["Experts"], format=format)) for format in FORMATS]
 
 
 def check(device: Device = "cpu") -> None:
     """Hold this machine's back ends to the accuracy standard. Exits with 1 on a failure."""
     console, place = Console(), torch.device(device)
     names = list(dict.fromkeys(["reference", name_for(place)]))
-    jobs = [(name, label, dtype) for name in names for label in _CHECKS for dtype in DTYPES.values()]
+    jobs = [(name, label, case) for name in names for label, case in _CASES]
     lines: dict[str, list[dict[str, str]]] = {name: [] for name in names}
     failures = 0
-    for name, label, dtype in track(jobs, "Compiling and checking", console=Console(stderr=True), transient=True):
-        batch = Batch(Case(*_CHECKS[label], dtype), place, 0, {})
-        workload = WORKLOADS[batch.case.work]
+    for name, label, case in track(jobs, "Compiling and checking", console=Console(stderr=True), transient=True):
+        batch = Batch(case, place, 0, {})
+        workload = WORKLOADS[case.work]
         with use_backend(name):
             verdict = workload.judge(batch, workload.prepare(batch)())
         failures += not verdict.passed
@@ -43,7 +46,7 @@ def check(device: Device = "cpu") -> None:
         exact = verdict.threshold == torch.inf
         outcome = "pass" if verdict.passed else f"FAIL ({verdict.mismatches} differ)" if verdict.mismatches else "FAIL"
         lines[name].append(
-            {"Case": label, "Type": SHORT_TYPES[dtype]}
+            {"Case": label, "Type": SHORT_TYPES[case.dtype]}
             | {heading: "exact" if exact else f"{figure:.1e}" for heading, figure in figures}
             | {"Result": outcome}
         )

@@ -54,7 +54,7 @@ def grouped_linear(rows: Tensor, projection: Projection | Tensor, offsets: Tenso
 
 
 def serves(weight: Tensor) -> bool:
-    """Whether `linear` multiplies by this weight itself, at least for few rows."""
+    """Whether `linear` multiplies by this weight itself."""
     kind = type(weight)
     if kind is Tensor or kind is torch.nn.Parameter:
         return weight.is_cpu and weight.dtype in _SERVED_TYPES and weight.ndim == 2
@@ -62,7 +62,7 @@ def serves(weight: Tensor) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Maybe = None) -> Tensor:
-    """`F.linear`, on our product for the shapes where that is the faster. `weight` may be quantised."""
+    """`F.linear`, on our product where that `serves` the weight. `weight` may be quantised."""
     if isinstance(weight, QuantizedWeight):
         spec, weight = ProjectionSpec(weight.packing), weight.packed
     elif serves(weight) and _suits(x, weight):

@@ -39,6 +39,18 @@ class QuantizedWeight(Tensor):
     def nbytes(self) -> int:  # type: ignore[override]
         return self.packed.nbytes
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        """Libraries move and cast parameters this way, and PyTorch would copy only the outer shape and type."""
+        if not isinstance(other, QuantizedWeight):
+            raise invalid("the data of a QuantizedWeight", "quantised too", type(other).__name__)
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        self.packed, self.packing = other.packed, other.packing
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weights that this stands for."""
         if dtype not in FLOATING.members:

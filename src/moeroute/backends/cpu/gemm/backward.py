@@ -16,7 +16,10 @@ Maybe = Tensor | None
 
 def outer(spec: OuterSpec, left: Rows, right: Rows, offsets: Fixed | None) -> OuterLaunch:
     experts, m, n = 1 if offsets is None else offsets.shape[0], left.shape[1], right.shape[1]
-    by_matmul, most_rows = reference.outer(spec, left, right, offsets), row_limit(left.dtype, experts)
+    by_matmul, most_rows = (
+        reference.outer(spec, left, right, offsets),
+        row_limit(left.dtype, experts, spec.gathers_left or spec.gathers_right),
+    )
     across, strips, new_workspace = -(-n // OUTER_N), -(-m // OUTER_STRIP), allocator(CPU, torch.uint8, OUTER_WORKSPACE)
     kernel = Kernel("gemm.kernels.outer", left.dtype, spec.dtype).bind(
         "left right offsets row_to_slot out workspace",

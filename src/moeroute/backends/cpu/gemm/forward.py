@@ -60,7 +60,9 @@ def gemm(spec: GemmSpec, inputs: GemmInputs) -> GemmLaunch:
         alpha=alpha,
         shift=shift,
     )
-    most_rows = math.inf if is_invariant or spec.widens or spec.format.is_packed else row_limit(dtype, experts)
+    most_rows = row_limit(dtype, experts, gathers or combines or bool(name))
+    if is_invariant or spec.widens or spec.format.is_packed:
+        most_rows = math.inf
     in_steps = (
         None if most_rows == math.inf else unfused.gemm(permute, by_matmul(spec, inputs), unpermute, spec, inputs)
     )

@@ -1,6 +1,7 @@
 """From the gradient of the weighted activations to those of the pre-activations and of the routing weights."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from moeroute.backends.cpu.gemm.kernels.activations import beyond, gate_and_slope, load_parts, store_parts, up_factor
 from moeroute.backends.cpu.gemm.kernels.runs import used_rows
@@ -22,32 +23,32 @@ def build(dtype: str, name: str, gate: str) -> Callable[..., None]:
         dot: Value,
         rows: Sequence[Value],
         column: Value,
-        lanes: Value,
         width: Value,
         share: Value,
         clamp: Sequence[Value],
+        lanes: Any = None,
     ) -> Value:
         before, grad, grad_before, weighted = rows
         parts = load_parts(kind, gate, before, column, width, lanes)
-        incoming = branch(
-            grad != 0, lambda: load_floats(kind, 16, grad + column * size, lanes), lambda: full(F32, 16, 0)
-        )
         value, slope = gate_and_slope(name, parts[0], clamp)
-        slopes, activation = [slope], value
-        if gate != "none":
-            factor = up_factor(name, parts[1], clamp)
-            slopes, activation = [slope * factor, value], value * factor
-        if name == CLAMPED:
-            clamped = beyond(rounded(kind, full(F32, 0, clamp[0])), parts)
-            slopes = [where(is_beyond, 0.0, x) for is_beyond, x in zip(clamped, slopes, strict=True)]
+        factor = None if gate == "none" else up_factor(name, parts[1], clamp)
+        activation = value if factor is None else value * factor
 
         def weigh(x: Value) -> Value:
             return where(share != 0, x * share, 0.0)
 
-        grads = [weigh(x * incoming) for x in slopes]
-        branch(grad_before != 0, lambda: store_parts(kind, gate, grad_before, column, width, grads, lanes))
+        def differentiate() -> Value:
+            incoming = load_floats(kind, 16, grad + column * size, lanes)
+            slopes = [slope] if factor is None else [slope * factor, value]
+            if name == CLAMPED:
+                clamped = beyond(rounded(kind, full(F32, 0, clamp[0])), parts)
+                slopes = [where(is_beyond, 0.0, x) for is_beyond, x in zip(clamped, slopes, strict=True)]
+            grads = [weigh(x * incoming) for x in slopes]
+            branch(grad_before != 0, lambda: store_parts(kind, gate, grad_before, column, width, grads, lanes))
+            return fma(incoming, activation, dot)
+
         branch(weighted != 0, lambda: store_floats(kind, weighted + column * size, weigh(activation), lanes))
-        return fma(incoming, activation, dot)
+        return branch(grad != 0, differentiate, lambda: dot)
 
     def activation_backward(
         part: int,
@@ -80,9 +81,11 @@ def build(dtype: str, name: str, gate: str) -> Callable[..., None]:
                 grad_pre_activations and grad_pre_activations + row * per_column * width * size,
                 weighted and weighted + row * width * size,
             )
-            dot = full(F32, 16, 0)
-            for column in range(0, width, 16):
-                dot = step(dot, rows, column, min(16, width - column), width, share, (limit, alpha, shift))
+            dot, clamp, whole = full(F32, 16, 0), (limit, alpha, shift), width & -16
+            for column in range(0, whole, 16):
+                dot = step(dot, rows, column, width, share, clamp)
+            if whole < width:
+                dot = step(dot, rows, whole, width, share, clamp, width - whole)
             if grad_weights:
                 write(F32, grad_weights, slot, total(dot))
 

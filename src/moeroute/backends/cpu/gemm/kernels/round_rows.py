@@ -1,7 +1,7 @@
 """Rows in the form that a packed format multiplies: groups of values, each followed by a trailer.
 
-    integer formats  values from -127 to 127 | float32 scale | int32 -offset * their sum | float32 scale * their sum | unused
-    fp8              floating values | float32 scale, a power of two | unused
+    integer formats  values from -127 to 127 | float32 scale | int32 -offset * their sum | float32 scale * their sum
+    fp8              floating values | float32 scale, a power of two
 
 The second number undoes the weights' offset, and the third their zero points. A group with a NaN or an infinity has a
 scale of NaN.
