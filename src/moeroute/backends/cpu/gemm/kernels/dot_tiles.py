@@ -56,8 +56,8 @@ def build_dot_product(kind: Kind, stored: Kind) -> Callable[..., None]:
 
     @traced
     def advance(sums: Sequence[Value], addresses: Any, at: Value, ahead: Value, lanes: Any = None) -> list[Value]:
-        rows, weight_rows = addresses
-        for column in weight_rows:
+        rows, weight_rows, streams = addresses
+        for column in streams:
             for line in range(0, step, LINE):
                 prefetch(column + ahead + line, 2)
         # The shorter side stays in registers while the other passes through.
@@ -91,7 +91,9 @@ def build_dot_product(kind: Kind, stored: Kind) -> Callable[..., None]:
                 for offset in range(fetched, fetched + fetch_step, LINE):
                     prefetch_rows(next_rows, offset)
                 fetched += fetch_step
-            addresses = tile, column_addresses(weights + column * stride, stride, last)
+            # Memory is fastest in a few long streams, so each follows a quarter of the next panel's rows.
+            streams = column_addresses(weights + column // TILE_N * stride, (n + TILE_N - 1) // TILE_N * stride, last)
+            addresses = tile, column_addresses(weights + column * stride, stride, last), streams
             partial, at, upcoming = zeros(height), 0, ahead
             while at != whole:
                 partial = advance(partial, addresses, at, upcoming)
@@ -118,7 +120,7 @@ def build_dot_product(kind: Kind, stored: Kind) -> Callable[..., None]:
         """
         panel = start, length, weights, stride, n
         tiles = (m + tile_m - 1) // tile_m
-        ahead = upcoming - weights if tiles > 1 else 2 * TILE_N * stride
+        ahead = upcoming - weights
         ahead_step, share = (step + tiles - 1) // tiles, length * stored_size // tiles
         least, taller = divmod(m, tiles)
         for index in range(tiles):

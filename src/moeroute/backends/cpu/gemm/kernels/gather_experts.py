@@ -6,10 +6,12 @@ PEFT keeps LoRA's `b` with the experts innermost. So all experts take their part
 from collections.abc import Callable
 
 from moeroute.backends.cpu.gemm.kernels.runs import run_end
-from moeroute.backends.cpu.jit.memory import load, read, stack, store, write
+from moeroute.backends.cpu.jit.memory import load, prefetch, read, stack, store, write
 from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.values import I16, I32
+from moeroute.backends.cpu.limits import LINE
 
+_ROWS_AHEAD = 4
 _EXPERTS_AT_A_TIME = 1024
 
 
@@ -38,6 +40,8 @@ def build(size: int) -> Callable[..., None]:
                 write(I32, used, count, expert)
                 count, start = count + (end > start), end
             for row in range(height * part // parts, height * (part + 1) // parts):
+                for offset in range(0, row_stride * size if expert_stride == 1 else 0, LINE):
+                    prefetch(source + (row + _ROWS_AHEAD) * row_stride * size + offset, 2)
                 for i in range(count):
                     expert = read(I32, used, i)
                     cell = source + (expert * expert_stride + row * row_stride) * size
