@@ -12,10 +12,12 @@ from torch import bfloat16, float16, float32
 
 import expert_peers
 import gate_peers
+import ggml_peer
 import real_loop
 from moeroute import Groups
 from moeroute.bench import COPY, MODELS, Case, Model, Report, pytorch_peers, run
 from moeroute.bench.results import describe_machine
+from moeroute.ops.quantization import FORMATS
 from publishing import Goal, GoalRow, publish
 
 MOST_ROW_BYTES = 2**30
@@ -25,6 +27,7 @@ EVERY_MODEL = list(MODELS.values())
 SOFTMAX_MODELS = [model for model in EVERY_MODEL if model.groups is None]
 MIXTRAL, GRANITE, QWEN15, QWEN3, DEEPSEEK = map(MODELS.get, ("mixtral", "granite", "qwen1.5", "qwen3", "deepseek-v3"))
 ODD = Model.unnamed(77, 4, 1001, renormalize=False)
+HALF_QWEN3 = Model.unnamed(64, 8, 2048, 768)
 CANN_EXAMPLES = [
     Case("cann_gate", Model.unnamed(64, 8), 1024, float16),
     Case("cann_gate_finished", Model.unnamed(64, 8), 1024, float16),
@@ -61,6 +64,10 @@ def mostly_bfloat16(work, models, tokens, **options):
 def beyond_the_caches(work):
     cases = mostly_bfloat16(work, EVERY_MODEL, [4096]) + grid(work, [GRANITE], [32768])
     return [case for case in cases if case.row_bytes >= BEYOND_THE_CACHES]
+
+
+def in_formats(work, tokens, formats=FORMATS):
+    return [case for format in formats for case in grid(work, [GRANITE, HALF_QWEN3], tokens, format=format)]
 
 
 ALL_SIZES = [1, 8, 64, 512, 4096]
@@ -121,6 +128,19 @@ ROWS = {
         grid("experts", [QWEN3, QWEN15], [64, 512]) + grid("experts", [GRANITE], [64, 512, 4096]),
         [Goal(2, 1.2, "transformers"), ZENTORCH],
     ),
+    "experts-training": GoalRow(
+        "Experts, forward + backward",
+        grid("experts", [GRANITE], [512], [float32, bfloat16], backward=True),
+        [Goal(1.8, 1.4, "transformers")],
+    ),
+    "formats": GoalRow(
+        "Quantised experts", in_formats("experts", [1, 16, 512]), [Goal(2.5, against="llama.cpp"), TRANSFORMERS]
+    ),
+    "reading": GoalRow(
+        "Experts' weights, T <= 16",
+        in_formats("experts_reading", [1, 16], [None, *FORMATS]),
+        [Goal(worst=0.85, against=COPY)],
+    ),
     "float32-experts": GoalRow(
         "Experts, float32", grid("experts", [GRANITE], [*FEW_ROWS, 512], [float32]), [TRANSFORMERS]
     ),
@@ -143,7 +163,7 @@ def main(
 ):
     if unknown := set(rows or ()) - set(ROWS):
         raise typer.BadParameter(f"no row is called {', '.join(unknown)}; there are {', '.join(ROWS)}")
-    installed = expert_peers.INSTALLED + gate_peers.INSTALLED
+    installed = expert_peers.INSTALLED + gate_peers.INSTALLED + ggml_peer.INSTALLED
     peers, chosen = pytorch_peers(compiled) + installed, [ROWS[name] for name in rows or ROWS]
 
     def measure_row(row):
@@ -153,7 +173,11 @@ def main(
 
     every_run = [[measure_row(row) for row in chosen] for _ in range(runs)]
     typical = [[*map(median_result, zip(*results, strict=True))] for results in zip(*every_run, strict=True)]
-    missing = {peer.name: "not available" for peer in expert_peers.PEERS + gate_peers.PEERS if peer not in installed}
+    missing = {
+        peer.name: "not available"
+        for peer in expert_peers.PEERS + gate_peers.PEERS + ggml_peer.PEERS
+        if peer not in installed
+    }
     machine = describe_machine(torch.device("cpu")) | missing | {"runs": runs}
     publish(Report(machine, list(zip(chosen, typical, strict=True))), output)
 

@@ -6,6 +6,7 @@ GGML_LIBRARIES may name another folder that has them. Weights are repacked, as l
 import ctypes
 import functools
 import importlib.util
+import itertools
 import os
 from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from functools import partial
@@ -40,7 +41,11 @@ class _Library:
 ggml = _Library()
 
 
+_SILENCE = ctypes.CFUNCTYPE(None, c_int, c_void_p, c_void_p)(lambda *_: None)
+
+
 def _context():
+    ggml.log_set(_SILENCE, None)
     return ggml.init(_Options(1 << 20, None, True))
 
 
@@ -55,7 +60,7 @@ def _repacking_buffer_type():
     device = ggml.backend_get_device(_backend())
     address = ggml.backend_reg_get_proc_address(ggml.backend_cpu_reg(), b"ggml_backend_dev_get_extra_bufts")
     extras = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address)(device)
-    return next(extra for extra in iter(partial(next, iter(extras)), None) if b"REPACK" in _name_of(extra))
+    return next(extra for extra in itertools.takewhile(bool, extras) if b"REPACK" in _name_of(extra))
 
 
 def _name_of(buffer_type):
