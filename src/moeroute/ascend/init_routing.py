@@ -64,8 +64,7 @@ def npu_moe_init_routing_v2(
         quant_mode: -1 copies, and `scale` [T] follows its token. 0 gives int8 `x * scale + offset`. 1 gives int8
             `x * scale / row_scale`, where `scale` is [1, H] or has a row for each expert, and row_scale = max / 127.
     """
-    if x_dtype is not None:
-        refuse_unserved(x_dtype=x_dtype)
+    refuse_unserved(x_dtype=x_dtype)
     bounds = () if active_expert_range is None else active_expert_range
     if not isinstance(bounds, (list, tuple)) or len(bounds) not in (0, 2):
         raise invalid("active_expert_range", "a pair (start, end) or empty", repr(bounds))

@@ -47,11 +47,10 @@ def npu_moe_token_permute_with_routing_map(
     if optional_flag("drop_and_pad", drop_and_pad):
         return _prepare_permute((None,), tokens, routing_map, probs, num_out_tokens)
     count, experts = check_matrix("routing_map", routing_map, None, "[T, E]")
-    k = (
-        _most_choices(routing_map)
-        if num_out_tokens is None
-        else _choices("num_out_tokens", num_out_tokens, count, experts)
-    )
+    if num_out_tokens is None:
+        k = _most_choices(routing_map)
+    else:
+        k = _choices("num_out_tokens", num_out_tokens, count, experts)
     return _prepare_permute((k,), tokens, routing_map, probs, None)
 
 
@@ -66,8 +65,8 @@ def _prepare_permute(
         return lambda tokens, routing_map, probs, size: _prepare_permute(
             options, tokens, cast("routing_map", routing_map, torch.bool), probs, size
         )
-    k, pads = experts if options[0] is None else options[0], options[0] is None
-    permute = permute_by_map.prepare(MapSpec(k, pads), tokens, routing_map, probs)
+    k, pads = spec = MapSpec(experts, True) if options[0] is None else MapSpec(options[0], False)
+    permute = permute_by_map.prepare(spec, tokens, routing_map, probs)
 
     def run(tokens: Tensor, routing_map: Tensor, probs: Maybe, size: int | None) -> tuple[Tensor, Maybe, Tensor]:
         count = tokens.shape[0]
@@ -131,9 +130,8 @@ def _prepare_unpermute(
     def run(rows: Tensor, index: Tensor, probs: Maybe, routing_map: Any, tokens: int, width: int) -> Tensor:
         size, slots = rows.shape[0], index.shape[0]
         check_counts(slots, size)
-        check_count(
-            "the first of restore_shape", tokens := check_int("the first of restore_shape", tokens, 0, 2**63 - 1)
-        )
+        tokens = check_int("the first of restore_shape", tokens, 0, 2**63 - 1)
+        check_count("the first of restore_shape", tokens)
         if width != hidden:
             raise invalid("restore_shape", f"(T, {hidden})", (tokens, width))
         if probs is not None and probs.shape[0] != tokens:

@@ -40,13 +40,13 @@ def route(
     capacity: int | None = None,
     align: int = 1,
     pad_to_capacity: bool = False,
-    priority: bool = False,
+    priority: bool | None = None,
 ) -> Route:
     """`gate` and then `make_plan` on `logits` [T, E], with their options and results, in fewer launches.
 
     With `priority`, an expert over `capacity` keeps the slots of the highest weights.
     """
-    if priority is not False and check_flag("priority", priority):
+    if priority is not None and check_flag("priority", priority):
         _, experts = check_matrix("logits", logits, FLOATING, "[T, E]")
         weights, ids = gate(
             logits, k, scoring=scoring, renormalize=renormalize, scale=scale, bias=bias, groups=groups, mask=mask,

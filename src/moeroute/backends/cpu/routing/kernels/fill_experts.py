@@ -23,13 +23,14 @@ def build(itemsize: int) -> Callable[..., None]:
         slot_to_row: Pointer,
         row_to_slot: Pointer,
     ) -> None:
+        map_end = routing_map + ((tokens - 1) * stride + experts) * itemsize
         fill_bytes(cursors, 4 * experts, 0)
         fill_bytes(slot_to_row, 4 * tokens * experts, 0xFF)
         # An expert with n tokens of its own finds `capacity` - n others among the first `capacity`.
         for is_own, count in ((True, tokens), (False, capacity)):
             for token in range(count):
                 for first in range(0, experts, BLOCK):
-                    bits = set_cells(kind, routing_map + token * stride * itemsize, first, experts)
+                    bits = set_cells(kind, routing_map + (token * stride + first) * itemsize, experts - first, map_end)
                     bits = bits if is_own else ~bits
                     while bits and first + lowest_bit(bits) < experts:
                         expert, bits = first + lowest_bit(bits), without_lowest(bits)

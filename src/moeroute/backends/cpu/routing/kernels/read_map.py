@@ -6,21 +6,33 @@ from moeroute.backends.cpu.jit.floats import read_float, write_float
 from moeroute.backends.cpu.jit.memory import load, read, write
 from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.tracing import traced
-from moeroute.backends.cpu.jit.values import I8, I16, I32, I64, Kind, Value, branch, lane_bits, lowest_bit
+from moeroute.backends.cpu.jit.values import (
+    I8,
+    I16,
+    I32,
+    I64,
+    Kind,
+    Value,
+    branch,
+    full,
+    lane_bits,
+    lowest_bit,
+    minimum,
+)
 
 CELLS = {kind.size: kind for kind in (I8, I16, I32, I64)}
 BLOCK = 64
 
 
 @traced
-def set_cells(kind: Kind, row: Value, first: Value, experts: Value) -> Value:
-    """A bit for each cell that is set, of up to BLOCK from `first` on."""
-    address, count = row + first * kind.size, experts - first
-    return branch(
-        count >= BLOCK,
+def set_cells(kind: Kind, address: Value, count: Value, end: Value) -> Value:
+    """A bit for each cell that is set, of the first `count` or BLOCK. Memory up to `end` may be read."""
+    bits = branch(
+        address + BLOCK * kind.size <= end,
         lambda: lane_bits(load(kind, BLOCK, address) != 0),
-        lambda: lane_bits(load(kind, BLOCK, address, count) != 0),
+        lambda: lane_bits(load(kind, BLOCK, address, minimum(count, BLOCK)) != 0),
     )
+    return bits & full(I64, 0, -1).unsigned_shift(BLOCK - minimum(count, BLOCK))
 
 
 @traced
@@ -46,10 +58,11 @@ def build(itemsize: int) -> Callable[..., None]:
         weights: Pointer,
         ids: Pointer,
     ) -> None:
+        map_end = routing_map + ((tokens - 1) * stride + experts) * itemsize
         for token in range(part * tokens // parts, (part + 1) * tokens // parts):
             slot, end = token * k, (token + 1) * k
             for first in range(0, experts, BLOCK):
-                bits = set_cells(kind, routing_map + token * stride * itemsize, first, experts)
+                bits = set_cells(kind, routing_map + (token * stride + first) * itemsize, experts - first, map_end)
                 while bits and slot < end:
                     write(I32, ids, slot, first + lowest_bit(bits))
                     bits, slot = without_lowest(bits), slot + 1
