@@ -252,9 +252,10 @@ def _as_tensor(group_list: Any, has_sizes: bool, x: Tensor, axis: int) -> Tensor
 
 def _cut(rows: Tensor, group_list: _GroupList, has_sizes: bool) -> list[Tensor]:
     """Each group's run, as `grouped_linear` has it, and then the rows past the last."""
-    if isinstance(group_list, Tensor):
-        group_list, has_sizes = as_offsets(group_list, has_sizes).tolist(), False
-    count, bounds = rows.shape[0], [0]
-    for end in itertools.accumulate(group_list) if has_sizes else group_list:
-        bounds.append(max(bounds[-1], min(end, count)))
-    return list(rows.split_with_sizes([end - start for start, end in itertools.pairwise([*bounds, count])]))
+    count = rows.shape[0]
+    if isinstance(group_list, Tensor):  # Clamped as a tensor: a compiler would have to reason about E nested maxima.
+        ends = as_offsets(group_list, has_sizes).clamp(0, count).cummax(0).values
+        sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()
+    else:
+        sizes = list(group_list) if has_sizes else [end - start for start, end in itertools.pairwise([0, *group_list])]
+    return list(rows.split_with_sizes([*sizes, count - sum(sizes)]))

@@ -29,6 +29,8 @@ from moeroute.runtime.checks import (
 from moeroute.runtime.errors import invalid
 from moeroute.runtime.metadata import Rows, Slots
 
+_Permuted = tuple[Tensor, Maybe, Tensor]
+
 
 def npu_moe_token_permute_with_routing_map(
     tokens: Tensor,
@@ -37,7 +39,7 @@ def npu_moe_token_permute_with_routing_map(
     probs: Tensor | None = None,
     num_out_tokens: int | None = None,
     drop_and_pad: bool | None = False,
-) -> tuple[Tensor, Tensor | None, Tensor]:
+) -> _Permuted:
     """The rows of `tokens` [T, H] by expert and then token, each row's share of `probs` [T, E], and `sorted_indices`.
 
     Every token has k = `num_out_tokens` / T experts in `routing_map` [T, E], and `sorted_indices[t*k + j]` is the row
@@ -57,7 +59,7 @@ def npu_moe_token_permute_with_routing_map(
 @prepared
 def _prepare_permute(
     options: tuple[int | None], tokens: Rows, routing_map: Rows, probs: Rows | None
-) -> Callable[[Tensor, Tensor, Maybe, int | None], tuple[Tensor, Maybe, Tensor]]:
+) -> Callable[[Tensor, Tensor, Maybe, int | None], _Permuted]:
     """The option is k, or None to drop and pad."""
     check_matrix("tokens", tokens, None, "[T, H]")
     experts = check_map(routing_map, probs, tokens)
@@ -68,7 +70,7 @@ def _prepare_permute(
     k, pads = spec = MapSpec(experts, True) if options[0] is None else MapSpec(options[0], False)
     permute = permute_by_map.prepare(spec, tokens, routing_map, probs)
 
-    def run(tokens: Tensor, routing_map: Tensor, probs: Maybe, size: int | None) -> tuple[Tensor, Maybe, Tensor]:
+    def run(tokens: Tensor, routing_map: Tensor, probs: Maybe, size: int | None) -> _Permuted:
         count = tokens.shape[0]
         for name, tensor in ("routing_map", routing_map), ("probs", probs):
             if tensor is not None and tensor.shape != (count, experts):
