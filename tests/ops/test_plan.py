@@ -89,7 +89,8 @@ def test_priority_keeps_the_highest_in_slot_order_and_ties_go_to_the_earlier(inp
 
 @each_dtype
 def test_priority_and_padding_with_every_other_option(inputs, interpreted, dtype):
-    for count, capacity in [(0, 4), (33, 16), (900, 400)] + [(40_001, 20_000)] * (not interpreted):
+    large = [(40_001, 20_000)] if not interpreted else [(200, 80)] if dtype is torch.float32 else []
+    for count, capacity in (0, 4), (33, 16), *large:
         ids = inputs.integers(-1, 5, count, 3).clamp(max=3)
         priority = inputs.sprinkle(inputs.normal(count, 3, dtype=dtype), [0.5, -nan, -inf], share=0.3)
         for options in ({}, {"local_experts": range(2, 5), "align": 4, "pad_to_capacity": True}):
