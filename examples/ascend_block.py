@@ -1,6 +1,6 @@
 """One expert-parallel MoE block in torch_npu's names, forward and backward, checked against `moeroute.MoE`.
 
-torchrun --standalone --nproc-per-node 2 examples/ascend_block.py
+torchrun --master-addr 127.0.0.1 --nproc-per-node 2 examples/ascend_block.py
 """
 
 import os
