@@ -55,8 +55,8 @@ def _grouped_outer(
     store_float(out + (expert.to(tl.int64) * M + m) * N + n, acc, has_m & has_n)
 
 
-def grouped_outer(spec: OuterSpec, left: Rows, right: Rows, offsets: Fixed | None) -> OuterLaunch:
-    m, n, itemsize, experts = left.shape[1], right.shape[1], left.itemsize, 1 if offsets is None else offsets.shape[0]
+def grouped_outer(spec: OuterSpec, left: Rows, right: Rows, offsets: Fixed) -> OuterLaunch:
+    m, n, itemsize, experts = left.shape[1], right.shape[1], left.itemsize, offsets.shape[0]
     gathers, vector = (
         spec.gathers_left or spec.gathers_right,
         vector_width(itemsize, left.row_stride, right.row_stride, m, n),

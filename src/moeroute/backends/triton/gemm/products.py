@@ -70,5 +70,6 @@ def _with_combining(multiply: RowsLaunch, spec: GemmSpec, inputs: GemmInputs) ->
 
 
 def outer(spec: OuterSpec, left: Rows, right: Rows, offsets: Fixed | None) -> OuterLaunch:
-    is_for_pytorch = offsets is None or architecture(left.device) < _AMPERE
-    return (reference.outer if is_for_pytorch else grouped_outer)(spec, left, right, offsets)
+    if offsets is None or architecture(left.device) < _AMPERE:
+        return reference.outer(spec, left, right, offsets)
+    return grouped_outer(spec, left, right, offsets)

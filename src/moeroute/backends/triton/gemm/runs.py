@@ -47,15 +47,13 @@ def run_of_tile(
 def run_of_expert(
     offsets: tl.tensor, expert: tl.tensor, rows: tl.tensor, EXPERTS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    start, end = tl.cast(0, tl.int32), rows
-    if offsets is not None:
-        SCANNED: tl.constexpr = _scanned(EXPERTS)
-        for first in range(0, EXPERTS, SCANNED):
-            each = first + tl.arange(0, SCANNED)
-            start = tl.maximum(start, tl.max(tl.load(offsets + each, each < expert, other=0)))
-        start = tl.minimum(start, rows)
-        end = tl.minimum(tl.maximum(tl.load(offsets + expert), start), rows)
-    return start, end
+    SCANNED: tl.constexpr = _scanned(EXPERTS)
+    start = 0
+    for first in range(0, EXPERTS, SCANNED):
+        each = first + tl.arange(0, SCANNED)
+        start = tl.maximum(start, tl.max(tl.load(offsets + each, each < expert, other=0)))
+    start = tl.minimum(start, rows)
+    return start, tl.minimum(tl.maximum(tl.load(offsets + expert), start), rows)
 
 
 @triton.jit
