@@ -247,8 +247,9 @@ def _plan_by_tiles(spec: PlanSpec, ids: Slots) -> PlanLaunch:
     scan_tiles = _scan_tiles.variant(4, TILES=_SCANNED_CELLS // scanned, EXPERTS=scanned).bind(
         device, "tiles table", table=int32, experts=experts
     )
+    registers = 255 if bins == MAX_BINS else None  # Or the assembler spills a little to fit a round number.
     place_unscanned, place_scanned = (
-        _place.variant(8, TILE=tile, BINS=bins, UNSCANNED_TILES=unscanned).bind(
+        _place.variant(8, registers=registers, TILE=tile, BINS=bins, UNSCANNED_TILES=unscanned).bind(
             device,
             "slots tiles capacity ids table slot_to_row row_to_slot counts offsets",
             ids=ids,
