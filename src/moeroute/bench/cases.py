@@ -188,9 +188,12 @@ class Batch:
     @property
     def floating_projections(self) -> tuple[Tensor, Tensor]:
         """The same weights, for a peer that has to expand them."""
-        if self.case.format is None:
-            return self.projections
-        return self.of_layer("floating", lambda: tuple(self._expanded(weight) for weight in self.projections))
+        up, down = self.projections
+        return (
+            self.of_layer("floating", lambda: (self._expanded(up), self._expanded(down)))
+            if self.case.format
+            else (up, down)
+        )
 
     def of_layer(self, role: str, make: Callable[[], Made]) -> Made:
         """What `make` gives for this batch's layer of weights, kept for as long as those are."""

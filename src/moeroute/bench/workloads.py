@@ -113,10 +113,9 @@ def experts_call(function: Callable[..., Tensor], batch: Batch, projections: tup
 
 
 def judge_experts(batch: Batch, result: Tensor) -> Verdict:
-    exact = formulas.apply_experts(
-        *(sample(x, 2) for x in (batch.tokens, batch.ids, batch.weights)), *batch.projections
-    )
-    return (accuracy.judge_quantized if batch.case.format else accuracy.judge_by_row)(sample(result, 2), exact)
+    tokens, ids, weights, found = (sample(x, 2) for x in (batch.tokens, batch.ids, batch.weights, result))
+    exact = formulas.apply_experts(tokens, ids, weights, *batch.projections)
+    return accuracy.judge_quantized(found, exact) if batch.case.format else accuracy.judge_by_row(found, exact)
 
 
 def _weights_as_rows(batch: Batch) -> int:
