@@ -64,6 +64,19 @@ def test_any_shape_on_the_cpu(count, n, k, scheme):
 
 
 @each_format
+def test_any_number_of_rows_where_the_up_half_starts_within_a_panel(format):
+    """Each height of tile has its own width, and none may write into the sums of the next row."""
+    layer = Layer(Inputs("cpu"), 13, 1, 64, 136).quantize(format)
+    ids, (tokens, weights) = torch.tensor([[0, -1]] * 13), layer.tensors
+    layer.ids = ids
+    whole = layer.ours(tokens, weights)
+    assert_by_token(whole, layer.formula(tokens, weights))
+    for count in range(1, 13):
+        layer.ids = ids[:count]
+        assert_same_bits(layer.ours(tokens[:count], weights[:count]), whole[:count])
+
+
+@each_format
 def test_a_few_large_channels_do_not_drown_the_rest(format):
     layer = Layer(Inputs("cpu"), 30, 2, 1024, 256).quantize(format)
     layer.parts["tokens"][:, ::500] *= 30

@@ -22,6 +22,7 @@ from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.tracing import inlined
 from moeroute.backends.cpu.jit.values import F32, I32, I64, full
 from moeroute.backends.cpu.limits import BLOCK_M, BLOCK_N, GEMM_WORKSPACE, SUMS_STRIDE
+from moeroute.backends.formats import PANEL_N
 
 
 @inlined
@@ -133,6 +134,7 @@ def build(dtype: str, epilogue: str, gate: str) -> Callable[..., None]:
             for i in range(own_tokens):
                 fill_bytes(totals + 4 * ((m_part + i * m_parts) * n + left), 4 * (right - left), 0)
         skew = n % grain if in_halves else 0  # How far into its panel the up half starts.
+        block_n = BLOCK_N - PANEL_N if skew else BLOCK_N  # Past one block, a product would write into the next row.
 
         expert, stop = _next_block(offsets, experts, 0, row, last_row)
         while expert < experts:
@@ -149,8 +151,8 @@ def build(dtype: str, epilogue: str, gate: str) -> Callable[..., None]:
                 m += not combines or m_parts == 1 or token % m_parts == m_part
 
             matrix = matrices + expert * expert_stride
-            for column in range(left, right if m else left, BLOCK_N):
-                width = min(BLOCK_N, right - column)
+            for column in range(left, right if m else left, block_n):
+                width = min(block_n, right - column)
                 next_block = matrix + (column + width) * spread * n_step
                 if column + width == right:
                     next_block = (
