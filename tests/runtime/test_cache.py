@@ -165,6 +165,15 @@ def test_a_forced_back_end_and_inference_mode_are_never_skipped():
     assert not moeroute.gate(logits, 2).weights.is_inference()
 
 
+def test_a_compiled_call_follows_a_forced_back_end():
+    torch.compiler.reset()
+    logits, compiled = torch.randn(4, 8), torch.compile(moeroute.gate, fullgraph=True, backend="eager")
+    compiled(logits, 2)
+    with moeroute.use_backend("reference"), mock.patch.object(reference, "gate", wraps=reference.gate) as prepare:
+        compiled(logits, 2)
+    assert prepare.call_count == 1
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 def test_a_nested_tensor_is_refused_after_dense_ones():
     x = torch.randn(5, 8)

@@ -40,7 +40,8 @@ _MOST_KINDS = 32
 
 
 class _Forced(threading.local):
-    backend: str | None = None
+    def __init__(self) -> None:
+        self.backend: str | None = None  # On torch 2.10, Dynamo would read a class's default and never this.
 
 
 forced = _Forced()
