@@ -294,3 +294,10 @@ def test_where_no_layout_fits_no_file_is_written(tmp_path, family, experts_forma
     with pytest.raises(ArgumentError, match=f"no public layout .*{reason}"):
         model.save_pretrained(tmp_path)
     assert not any(tmp_path.iterdir()) and not hasattr(model.config, "quantization_config")
+
+
+def test_a_model_with_transposed_weights_can_be_put_in_shared_memory():
+    model = quantised("gpt_oss")
+    expected = logits(model)
+    assert all(parameter.is_shared() for parameter in model.share_memory().parameters())
+    assert torch.equal(logits(model), expected)

@@ -80,7 +80,8 @@ def test_a_checkpoints_values_are_kept_exactly(scheme):
 @each_format
 @pytest.mark.parametrize("shape", [(0, 4, 4), (2, 0, 4), (2, 4, 0)], ids=str)
 def test_a_size_of_zero(format, shape):
-    assert quantize(torch.ones(shape), format).dequantize().shape == shape
+    weight = quantize(torch.ones(shape), format)
+    assert weight.dequantize().shape == weight.codes().values.shape == shape
 
 
 @each_format
@@ -125,6 +126,31 @@ def test_a_module_can_hold_one():
     assert isinstance(moved, QuantizedWeight) and moved.packed.is_meta and moved.shape == expected.shape
 
 
+def test_a_module_that_holds_one_can_be_put_in_shared_memory():
+    weight = quantize(torch.randn(3, 20, 40), "int4")
+    module, expected = nn.ParameterDict({"weight": nn.Parameter(weight, requires_grad=False)}), weight.dequantize()
+    assert not module.weight.is_shared()
+    assert module.share_memory().weight.is_shared() and torch.equal(module.weight.dequantize(), expected)
+
+
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_it_can_be_moved_and_cut_under_inference_mode(is_inference):
+    with torch.inference_mode(is_inference):
+        weight = quantize(torch.randn(3, 20, 40), "int4")
+    with torch.inference_mode():
+        assert weight.to("meta").packed.is_meta and weight.to("cpu") is weight
+        assert torch.equal(weight.bfloat16().narrow(0, 1, 2).dequantize(), weight.dequantize()[1:])
+        with pytest.raises(ArgumentError, match=r"call dequantize\(\)"):
+            nn.functional.linear(torch.ones(40), weight[0])
+
+
+def test_freed_memory_is_not_dequantised():
+    weight = quantize(torch.randn(20, 40), "int8")
+    weight.packed.untyped_storage().resize_(0)
+    with pytest.raises(ArgumentError, match="freed"):
+        weight.dequantize()
+
+
 def test_its_data_can_be_replaced_by_another_but_not_by_floats():
     weight, other = quantize(torch.randn(20, 40), "int8"), quantize(torch.randn(3, 40), "fp8")
     weight.data = other.data.bfloat16()
@@ -139,6 +165,7 @@ def test_experts_can_be_picked_and_joined_but_nothing_is_computed():
     weight = quantize(torch.randn(3, 20, 40), "fp8")
     joined = torch.cat([weight[1:], torch.stack([weight[0]])])
     assert torch.equal(joined.dequantize(), weight.dequantize().roll(-1, 0))
+    assert torch.equal(weight[[1, 2, 0]].packed, joined.packed)
     for misuse in (lambda: weight + 1, lambda: weight[:, 1:], lambda: weight.mT, lambda: weight.to(torch.int8)):
         with pytest.raises(ArgumentError, match=r"call dequantize\(\)"):
             misuse()

@@ -182,7 +182,8 @@ def _regions(format: Format, packed: Tensor) -> Codes:
     """Views [..., panels, rows, columns] of each part, where a column of values is a word."""
 
     def region(start: int, end: int, dtype: torch.dtype, rows: int = PANEL_N) -> Tensor:
-        return _split_last(packed[..., start:end].view(dtype), rows).mT
+        part = packed[..., start:end]
+        return _split_last(part.view(dtype) if end > start else part.to(dtype), rows).mT
 
     zeros_end = format.zeros_offset + format.groups * PANEL_N
     return Codes(

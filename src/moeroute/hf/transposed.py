@@ -41,6 +41,13 @@ class TransposedWeight(Tensor):
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.matrices.dequantize(dtype).mT
 
+    def share_memory_(self) -> "TransposedWeight":
+        self.matrices.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.matrices.is_shared()
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{self.matrices!r}.mT"
 

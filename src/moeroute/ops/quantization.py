@@ -35,7 +35,7 @@ def quantize(weight: Tensor, format: str, *, group_size: int | None = None) -> Q
         raise invalid("weight", "a floating tensor", f"quantised already, to {weight.format}")
     shape = check_tensor("weight", weight, FLOATING)
     if type(weight).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise invalid("weight", "a plain tensor: quantise it before sharding it", f"a {type(weight).__name__}")
+        raise invalid("weight", "a plain tensor: quantise it before sharding or tracing", f"a {type(weight).__name__}")
     if len(shape) not in (2, 3):
         raise invalid("weight", "of shape [E, N, K] or [N, K]", list(shape))
     check_readable("weight", weight)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moeroute.backends import formats
 from moeroute.backends.formats import Codes, Format
-from moeroute.runtime.checks import FLOATING
+from moeroute.runtime.checks import FLOATING, check_readable
 from moeroute.runtime.errors import ArgumentError, invalid
 
 _aten = torch.ops.aten
@@ -55,10 +55,19 @@ class QuantizedWeight(Tensor):
         """The weights that this stands for."""
         if dtype not in FLOATING.members:
             raise invalid("dtype", FLOATING.description, dtype)
+        check_readable("the weight", self.packed)
         out = torch.empty(self.shape, dtype=dtype, device=self.device)
         for packed, rows in pieces(self.packed, out):
             rows.copy_(formats.dequantize(self.packing._replace(n=rows.shape[-2]), packed))
         return out
+
+    def share_memory_(self) -> "QuantizedWeight":
+        """PyTorch's own would copy from the outer tensor's storage, which has no memory."""
+        self.packed.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.packed.is_shared()
 
     def codes(self) -> Codes:
         return formats.unpack(self.packing, self.packed)
@@ -81,7 +90,9 @@ class QuantizedWeight(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         result = _rearranged(func.overloadpacket, *args, **kwargs)
-        if result is None:
+        if result is None:  # Under inference_mode, such operators as `to` and `narrow` arrive whole.
+            result = func.decompose(*args, **kwargs)
+        if result is NotImplemented:
             raise ArgumentError(f"a QuantizedWeight does not support {func}: call dequantize() for its values")
         return result
 
@@ -110,6 +121,8 @@ def _rearranged(operator: Any, weight: Any, *args: Any, **options: Any) -> Quant
         return None
     if operator is _aten.clone:
         return weight.like(weight.packed.clone())
+    if operator is _aten.index and weight.ndim == 3 and len(args[0]) == 1 and args[0][0].ndim == 1:
+        return weight.like(operator(weight.packed, *args))
     takes_experts = operator in (_aten.slice, _aten.select) and weight.ndim == 3 and args[0] == 0
     if takes_experts or operator in (_aten.detach, _aten.alias):
         view = operator(weight.packed, *args)
