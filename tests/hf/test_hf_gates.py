@@ -183,12 +183,13 @@ def test_a_gate_first_met_while_compiling_is_fused_and_followed():
     assert [code.count(FUSED) for code in graphs] == [2, 2]
 
 
-def test_an_activation_replaced_after_compiling_is_followed():
-    experts, arguments = small_experts(implementation="moeroute")
-    run = compiled(experts, backend="eager")
+def test_an_activation_is_fused_when_compiled_until_it_is_replaced():
+    (experts, arguments), graphs = small_experts(implementation="moeroute"), []
+    run = compiled(experts, backend=lambda graph, _: graphs.append(graph.code) or graph)
     run(*arguments)
     experts.act_fn.forward = torch.tanh
     assert_matches(run(*arguments), experts(*arguments))
+    assert [code.count(FUSED) for code in graphs] == [1, 0]
 
 
 def test_a_gate_first_met_under_a_transform_is_fused():

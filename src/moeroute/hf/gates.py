@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ def activation_name(function: Any) -> str | None:
         return "silu"
     name, forward = _CLASSES.get(type(function), (None, None))
     # By way of the attribute, since torch.compile does not guard on a key's absence from `__dict__`.
-    if name is None or getattr(function.forward, "__func__", None) is not forward:
+    if name is None or not isinstance(function.forward, MethodType) or function.forward.__func__ is not forward:
         return None
     return None if may_have_forward_hooks(function) else name
 
