@@ -10,10 +10,10 @@ ROOT = Path(__file__).parent.parent
 MISTAKES = {
     # An operator called with the wrong spec, with too few arguments, and with a tensor for a size.
     "ops/gate.py": ("_gate_backward(spec, grad_weights,", "_gate_backward(logits, grad_weights,"),
-    "ops/permute.py": ("ctx.saved_tensors[0], None, None, None, *ctx.sizes)", "ctx.saved_tensors[0], None)"),
+    "ops/permute.py": ("index, None, None, None, tokens, start, end)", "index, None)"),
     "ops/fused_experts.py": ("[0]), ids, MAX_INDEX)", "[0]), ids, ids)"),
     # A prepared call with its arguments out of order, and one prepared for too few operands.
-    "ops/plan.py": ("stop), expert_ids, capacity)", "stop), capacity, expert_ids)"),
+    "ops/plan.py": ("(options, expert_ids, capacity)", "(options, capacity, expert_ids)"),
     "ops/route.py": ("else None, mask, replay)", "else None, mask)"),
     # A launch given the wrong arguments.
     "ops/unpermute.py": ("launch(tokens, start, end, rows, index, weights, out)", "launch(rows, index, weights, out)"),

@@ -35,7 +35,7 @@ GROUPED = Model.unnamed(32, 8, 64, 32, groups=Groups(8, 4, 2))
 UNPERMUTE = Case("unpermute", PLAIN, 100, torch.float32)
 
 
-@pytest.mark.parametrize("work", WORKLOADS)
+@pytest.mark.parametrize("work", [work for work in WORKLOADS if work != "experts_reading"])  # Its one peer is a copy.
 def test_every_pytorch_formulation_agrees_with_us(work):
     # Those meant for the compiler are checked uncompiled.
     peers = [peer._replace(compiled=False) for peer in pytorch_peers(compiled=True)]

@@ -50,7 +50,7 @@ def test_demo():
 def test_check():
     result = invoke("check")
     assert_succeeds_within_80_columns(result)
-    assert all(text in words(result) for text in ("reference back end", "cpu back end", "MERE MARE", "All 48 cases"))
+    assert all(text in words(result) for text in ("reference back end", "cpu back end", "MERE MARE", "All 56 cases"))
 
 
 @pytest.mark.parametrize(
