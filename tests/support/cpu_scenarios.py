@@ -1,4 +1,4 @@
-"""What test_cpu_backend.py runs in processes of their own: `python -m support.cpu_scenarios NAME`."""
+"""What test_cpu_backend.py runs in processes of their own: `python -m support.cpu_scenarios NAME...`."""
 
 import ctypes
 import mmap
@@ -172,7 +172,8 @@ def kernels():
         for call in random_calls.CALLS:
             with guard_outputs():
                 call(Draw(random.Random(seed), "cpu", 300, GATES))
-    products()
+    floating_products()
+    packed_products()
     routing_by_map()
     every_16_bit_value()
 
@@ -187,12 +188,16 @@ def routing_by_map():
     assert_same_bits((weights, ids), (exact.weights.float(), exact.expert_ids))
 
 
-def products():
+def floating_products():
     inputs = Inputs("cpu")
     for count, hidden, width in (1, 37, 21), (20, 37, 21), (90, 139, 75):
         tensors = [at_page_end(x) for x in experts_problem(inputs, count, 2, 2, hidden, width, torch.bfloat16)]
         with guard_outputs():
             assert_experts_and_gradients(tensors, at_page_end(inputs.normal(count, hidden, dtype=torch.bfloat16)))
+
+
+def packed_products():
+    inputs = Inputs("cpu")
     for scheme in "int8 by row", "int4 by 128 with zeros", "fp8 by block", "mxfp4":
         weight, exact = checkpoint_codes(inputs, scheme, 1, 70, 200)
         rows, weight = inputs.integers(-127, 128, 11, 200).bfloat16(), weight.like(at_page_end(weight.packed[0]))
@@ -203,7 +208,7 @@ def products():
             assert_same_bits(linear(rows[:count], weight), whole[:count])
 
 
-def kernels_with_sixteen_lanes():
+def sixteen_lanes():
     """AVX-512's vectors and masks, which LLVM can split for any processor. Plain arithmetic stands in for the rest."""
     from moeroute.backends.cpu.jit import target, values
     from moeroute.backends.cpu.jit.floats import split_pairs
@@ -226,7 +231,6 @@ def kernels_with_sixteen_lanes():
         return values.concatenate([narrow(table, index[:32]), narrow(table, index[32:])])
 
     values.pair_dot, integers.dot_fours, integers.look_up = vdpbf16ps, vpdpbusd, vpshufb
-    kernels()
 
 
 def products_compile():
@@ -256,4 +260,5 @@ def every_16_bit_value():
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    for name in sys.argv[1:]:
+        globals()[name]()

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import silu
 
 import moeroute
 from moeroute.bench import MODELS, OURS, Batch, Case, Result, Row, pytorch_peers, run
@@ -22,7 +22,12 @@ _MODEL = MODELS["granite"]
 _TOKENS = 1024
 _RANK_COLOURS = ["cyan", "magenta", "yellow", "green"]
 _LOCAL = _MODEL.experts // len(_RANK_COLOURS)
-_STEPS = {"Gate": "cann_gate", "Plan + permute": "permute", "Unpermute": "unpermute", "Experts, whole": "experts"}
+_STEPS = {
+    "Gate": Case("cann_gate", _MODEL, _TOKENS),
+    "Plan + permute": Case("permute", _MODEL, _TOKENS),
+    "Unpermute": Case("unpermute", _MODEL, _TOKENS),
+    "Experts, T = 64": Case("experts", _MODEL, 64),  # On some processors PyTorch would take seconds over them all.
+}
 _CHART_LINES = 6
 
 
@@ -53,7 +58,7 @@ def demo(device: Device = "cpu") -> None:
     if not verdict.passed:
         raise typer.Exit(1)
 
-    steps = [Row(title, [batch.case._replace(work=work)]) for title, work in _STEPS.items()]
+    steps = [Row(title, [case]) for title, case in _STEPS.items()]
     report = run(steps, pytorch_peers(), device, seconds=0.3)
     console.print("[bold]Time per step[/], beside the fastest eager PyTorch formulation")
     console.print(_timing_chart({row.title: results[-1] for row, results in report.rows}))
@@ -65,11 +70,10 @@ def _run_rank(batch: Batch, probs: Tensor, ids: Tensor, load: list[int], rank: i
     local = slice(rank * _LOCAL, (rank + 1) * _LOCAL)
     gate_up_proj, down_proj = (weights[local] for weights in batch.projections)
     rows, positions = moeroute.moe_token_permute_with_ep(batch.tokens, ids, bounds)
-    outputs = []
-    for expert_rows, gate_up, down in zip(rows.split(load[local]), gate_up_proj, down_proj, strict=True):
-        gates, values = linear(expert_rows, gate_up).chunk(2, -1)
-        outputs.append(linear(silu(gates) * values, down))
-    return moeroute.moe_token_unpermute_with_ep(torch.cat(outputs), positions, probs, _MODEL.k, bounds)
+    offsets = torch.tensor(load[local], device=rows.device).cumsum(0)
+    gates, values = moeroute.grouped_linear(rows, gate_up_proj, offsets).chunk(2, -1)
+    rows = moeroute.grouped_linear(silu(gates) * values, down_proj, offsets)
+    return moeroute.moe_token_unpermute_with_ep(rows, positions, probs, _MODEL.k, bounds)
 
 
 def _load_chart(load: Sequence[int], ranges: Sequence[tuple[int, int]]) -> Iterator[Text]:

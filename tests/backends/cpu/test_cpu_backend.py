@@ -44,8 +44,8 @@ TARGETS = {
 }
 
 
-def run(scenario, **environment):
-    command = [sys.executable, "-m", "support.cpu_scenarios", scenario]
+def run(*scenarios, **environment):
+    command = [sys.executable, "-m", "support.cpu_scenarios", *scenarios]
     variables = os.environ | {name: str(value) for name, value in environment.items()}
     done = subprocess.run(
         command, env=variables, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=500
@@ -54,7 +54,9 @@ def run(scenario, **environment):
     return done.stdout.strip()
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "target", ["host", *(pytest.param(name, marks=pytest.mark.slow) for name in ("generic", "avx2"))]
+)
 def test_every_kernel_on_each_target_with_inputs_at_the_end_of_a_page(target):
     if target == "avx2" and not HAS_AVX512:
         pytest.skip("this processor has AVX2 as its own target, or cannot run it")
@@ -62,8 +64,9 @@ def test_every_kernel_on_each_target_with_inputs_at_the_end_of_a_page(target):
 
 
 @pytest.mark.skipif(HAS_AVX512, reason="this processor has sixteen lanes of its own")
-def test_every_kernel_with_sixteen_lanes(tmp_path):
-    run("kernels_with_sixteen_lanes", MOEROUTE_CACHE_DIR=tmp_path)
+@pytest.mark.parametrize("scenario", ["packed_products", pytest.param("kernels", marks=pytest.mark.slow)])
+def test_kernels_with_sixteen_lanes(tmp_path, scenario):
+    run("sixteen_lanes", scenario, MOEROUTE_CACHE_DIR=tmp_path)
 
 
 @pytest.mark.slow
