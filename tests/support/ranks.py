@@ -42,9 +42,9 @@ def _one_at_a_time(fetch):
 def _serve(connection):
     cache._fetch = _one_at_a_time(cache._fetch)
     os.environ.update(LOOPBACK)
-    torch.set_num_threads(1)
     while True:
         group, case, args = connection.recv()
+        torch.set_num_threads(1)  # Accelerate changes it, and MKL's last bits follow.
         try:
             distributed.init_process_group(**group, timeout=datetime.timedelta(seconds=DEADLINE))
             # These would hand out the equal meshes of earlier cases, whose groups are gone.
