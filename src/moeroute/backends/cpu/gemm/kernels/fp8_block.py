@@ -1,7 +1,8 @@
 """The block product for fp8 weights, on rows from `round_rows`. `float_block` describes its parameters.
 
 Decoding takes more instructions and registers than a tile's products can spare, so a piece of the block is decoded
-once for all rows, into the first-level cache. A row's sums are the same in a tile of any height, and so in any batch.
+once for all rows, into the first-level cache. Only one or two rows take the weights straight from registers. A row's
+sums are the same either way and in a tile of any height, and so in any batch.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from moeroute.backends.cpu.jit.floats import split_pairs
 from moeroute.backends.cpu.jit.memory import load, prefetch, read, stack, store
 from moeroute.backends.cpu.jit.target import NATIVE_LANES as LANES
 from moeroute.backends.cpu.jit.tracing import inlined, traced
-from moeroute.backends.cpu.jit.values import BF16, F32, I64, Value, fma, full, pair_dot
+from moeroute.backends.cpu.jit.values import BF16, F32, I64, Value, fma, full, minimum, pair_dot
 from moeroute.backends.cpu.limits import BLOCK_N, GROUP_TRAILER, LINE, SUMS_STRIDE
 from moeroute.backends.formats import CHUNK_K, PANEL_N
 
@@ -36,12 +37,18 @@ def build(group: int, *described: Any) -> Callable[..., None]:
     def tile_width(height: int) -> Value:
         return full(I64, 0, vectors_of(height) * LANES)
 
+    def steps_of(line: Value, row: int) -> list[Value]:
+        """Four values of each of a vector of a panel's rows."""
+        pairs = [decoder.step(line, k, row) for k in (0, 2)]
+        return pairs if paired else [value for pair in pairs for value in split_pairs(pair)]
+
+    def multiply_add(row: Value, i: Value, weight: Value, total: Value) -> Value:
+        return (pair_dot if paired else fma)(full(F32, LANES, read(F32, row, i)), weight, total)
+
     @traced
     def decode(out: Value, line: Value) -> None:
-        """Four values of each of a panel's rows."""
         for row in range(0, PANEL_N, LANES):
-            pairs = [decoder.step(line, k, row) for k in (0, 2)]
-            for i, step in enumerate(pairs if paired else [value for pair in pairs for value in split_pairs(pair)]):
+            for i, step in enumerate(steps_of(line, row)):
                 store(out + (i * _STEP_BYTES + 4 * row), step)
 
     @traced
@@ -60,10 +67,28 @@ def build(group: int, *described: Any) -> Callable[..., None]:
 
     @traced
     def advance(partial: Sequence[Value], rows: Sequence[Value], i: Value, decoded: Value) -> list[Value]:
-        count = len(partial) // len(rows)
-        weights = [load(F32, LANES, decoded + i * _STEP_BYTES + 4 * LANES * j) for j in range(count)]
-        terms = ((full(F32, LANES, read(F32, row, i)), weight) for row in rows for weight in weights)
-        return [(pair_dot if paired else fma)(*term, total) for term, total in zip(terms, partial, strict=True)]
+        partial, count = list(partial), len(partial) // len(rows)
+        cells = [(r, j) for r in range(len(rows)) for j in range(count)]
+        for r, j in cells if len(rows) >= count else sorted(cells, key=lambda cell: cell[1]):  # The shorter side stays.
+            weight = load(F32, LANES, decoded + i * _STEP_BYTES + 4 * LANES * j)
+            partial[r * count + j] = multiply_add(rows[r], i, weight, partial[r * count + j])
+        return partial
+
+    @traced
+    def panels_of(height: int, first: Value, stride: Value, last: Value) -> list[Value]:
+        return [minimum(first + stride * i, last) for i in range(vectors_of(height) * LANES // PANEL_N)]
+
+    @traced
+    def advance_packed(partial: Sequence[Value], rows: Sequence[Value], line: Value, panels: Any, ahead: Value) -> Any:
+        partial, count = list(partial), len(partial) // len(rows)
+        for j in range(count):
+            panel, first_row = divmod(j * LANES, PANEL_N)
+            if not first_row:
+                prefetch(panels[panel] + line * LINE + ahead, 2)
+            for i, step in enumerate(steps_of(panels[panel] + line * LINE, first_row)):
+                for r, row in enumerate(rows):
+                    partial[r * count + j] = multiply_add(row, line * size + i, step, partial[r * count + j])
+        return partial
 
     @traced
     def end(partial: Sequence[Value], rows: Sequence[Value], to_trailer: Value, scales: Value, sums: Value) -> None:
@@ -79,6 +104,16 @@ def build(group: int, *described: Any) -> Callable[..., None]:
             partial, addresses = begin(height, rows, start)
             for i in range(steps):
                 partial = advance(partial, addresses, i, weights + 4 * column)
+            end(partial, addresses, to_trailer, scales + 4 * column, sums + 4 * column)
+
+    @inlined
+    def sweep_packed(height: int, sums: int, rows: int, decoded: Any, packed: Any) -> None:
+        (_, scales, width, steps, start, to_trailer), (first, stride, last, ahead) = decoded, packed
+        for column in range(0, width, tile_width(height)):
+            partial, addresses = begin(height, rows, start)
+            panels = panels_of(height, first + column // PANEL_N * stride, stride, first + last * stride)
+            for line in range(steps // size):
+                partial = advance_packed(partial, addresses, line, panels, ahead)
             end(partial, addresses, to_trailer, scales + 4 * column, sums + 4 * column)
 
     def block(
@@ -106,7 +141,7 @@ def build(group: int, *described: Any) -> Callable[..., None]:
                 panel, out = first + min(i, last) * stride, weights + 4 * PANEL_N * i
                 keep_scales(scales + 4 * PANEL_N * i, panel, start // group_size)
                 prefetch(after + i * stride + start // group_size * LINE, 2)
-                for at in range(start, start + length, 4):
+                for at in range(start, start + length if m > 2 else start, 4):
                     prefetch(after + i * stride + values + at * PANEL_N, 2)
                     decode(out + (at - start) * size // 4 * _STEP_BYTES, panel + values + at * PANEL_N)
             within = start % group * size
@@ -118,14 +153,14 @@ def build(group: int, *described: Any) -> Callable[..., None]:
                 start // group * group_bytes + within,
                 group * size - within,
             )
-            row = 0
+            row, packed = 0, (first + values + start * PANEL_N, stride, last, after - first)
             for index in range(tiles):
                 height = least + (index < taller)
                 out, listed = sums + row * SUMS_STRIDE, rows + 8 * row
                 if height == 1:
-                    sweep(1, out, listed, decoded)
+                    sweep_packed(1, out, listed, decoded, packed)
                 elif height == 2:
-                    sweep(2, out, listed, decoded)
+                    sweep_packed(2, out, listed, decoded, packed)
                 elif height == 3:
                     sweep(3, out, listed, decoded)
                 elif height == 4:
