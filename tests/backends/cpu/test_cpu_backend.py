@@ -251,6 +251,19 @@ def test_a_softmax_keeps_the_terms_that_are_each_lost_beside_the_largest(experts
     assert accuracy.judge_gate(moeroute.gate(logits, 2), logits, 2).passed
 
 
+@pytest.mark.parametrize("experts", [2, 3, 8, 17, 9001])
+def test_a_loss_gradient_keeps_to_its_threads_rows(experts):
+    inputs, count = Inputs("cpu"), 3 + 20_000 // experts
+    logits, mask = inputs.normal(count, experts).requires_grad_(), inputs.flags(count, share=0.8)
+    ids = inputs.integers(0, experts, count, 2).masked_fill(~mask[:, None], -1)
+    for name, argument in ("load_balancing_loss", ids), ("z_loss", mask):
+        with guard_outputs():
+            found, wanted = (
+                torch.autograd.grad(getattr(m, name)(logits, argument), logits) for m in (moeroute, formulas)
+            )
+        assert accuracy.judge_by_row(found[0], wanted[0].double()).passed and not found[0][~mask].any()
+
+
 @each_dtype
 def test_short_rows_of_every_length(dtype, one_thread):
     inputs = Inputs("cpu")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor, float64
 
-from moeroute.backends.cpu.launch import CPU, Kernel, parts
+from moeroute.backends.cpu.launch import CPU, Kernel, parts, workspace
 from moeroute.backends.protocol import LossBackwardLaunch, LossLaunch, LossSpec
 from moeroute.runtime.memory import allocator
 from moeroute.runtime.metadata import Flat, Rows, Slots
@@ -21,8 +21,10 @@ def _bind(
 
 
 def _bind_terms(spec: LossSpec, logits: Rows, ids: Slots | None, outputs: str, **absent: None) -> Callable[..., None]:
-    kernel = Kernel("routing.kernels.loss", logits.dtype, spec.scoring)
-    return _bind(kernel, spec, logits, ids, f"logits ids mask loads {outputs}", stride=logits.row_stride, **absent)
+    code, tensors = Kernel("routing.kernels.loss", logits.dtype, spec.scoring, ids is not None), "logits ids mask loads"
+    kernel = _bind(code, spec, logits, ids, f"workspace {tensors} {outputs}", stride=logits.row_stride, **absent)
+    new_scores = workspace(4 * (logits.shape[-1] + 16))
+    return lambda threads, *arguments: kernel(threads, new_scores and new_scores(threads), *arguments)
 
 
 def router_loss(spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | None) -> LossLaunch:

@@ -6,10 +6,11 @@ from typing import Any
 
 from moeroute.backends.cpu.jit.floats import KINDS, load_floats, store_floats
 from moeroute.backends.cpu.jit.functions import exp, score, slope, total
-from moeroute.backends.cpu.jit.memory import fill_bytes, first_lanes, load, read, read_index, write
+from moeroute.backends.cpu.jit.memory import fill_bytes, first_lanes, load, read, read_index, scratch, store, write
 from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
+from moeroute.backends.cpu.jit.target import NATIVE_LANES as LANES
 from moeroute.backends.cpu.jit.tracing import inlined, traced
-from moeroute.backends.cpu.jit.values import F32, F64, I8, I32, Value, branch, fma, full, where
+from moeroute.backends.cpu.jit.values import F32, F64, I8, I32, Value, fma, full, where
 from moeroute.backends.cpu.routing.kernels.softmax import find_max
 from moeroute.backends.protocol import RENORMALIZE_EPSILON
 
@@ -24,31 +25,29 @@ def is_real(token: int, ids: int, itemsize: int, k: int, mask: int, balancing: b
     return slot < (token + 1) * k
 
 
-def build(dtype: str, scoring: str) -> Callable[..., None]:
+def build(dtype: str, scoring: str, balancing: bool) -> Callable[..., None]:
     kind = KINDS[dtype]
     size = kind.size
     softmax = scoring == "softmax"
 
-    def logits_and_scores(row: Value, expert: Value, count: Any, row_max: Value) -> tuple[Value, Value]:
-        logits = load_floats(kind, 16, row + expert * size, count)
-        return logits, exp(logits - row_max) if softmax else score(scoring, logits, row_max)
-
     def loads_at(loads: Value, expert: Value, count: Any) -> Value:
-        return branch(loads != 0, lambda: load(I32, 16, loads + 4 * expert, count), lambda: full(I32, 16, 0)).to(F64)
+        return load(I32, LANES, loads + 4 * expert, count) if balancing else full(I32, LANES, 0)
 
     @traced
-    def add_scores(sums: Any, row: Value, loads: Value, expert: Value, row_max: Value, count: Any = None) -> Any:
-        _, scores = logits_and_scores(row, expert, count, row_max)
-        scores = (scores if count is None else where(first_lanes(16, count), scores, 0.0)).to(F64)
-        return sums[0] + scores, fma(scores, loads_at(loads, expert, count), sums[1])
+    def add_scores(sums: Any, row: Any, expert: Value, count: Any = None) -> Any:
+        """They are kept, for the gradient."""
+        logits, loads, kept, row_max = row
+        x = load_floats(kind, LANES, logits + expert * size, count)
+        scores = exp(x - row_max) if softmax else score(scoring, x, row_max)
+        store(kept + 4 * expert, scores)
+        scores = (scores if count is None else where(first_lanes(LANES, count), scores, 0.0)).to(F64)
+        return sums[0] + scores, fma(scores, loads_at(loads, expert, count).to(F64), sums[1]) if balancing else sums[1]
 
     @traced
-    def store_gradient(
-        out: Value, row: Value, loads: Value, expert: Value, row_max: Value, centre: Value, scale: Value, count: Value
-    ) -> None:
-        logits, scores = logits_and_scores(row, expert, count, row_max)
-        pull = ((loads_at(loads, expert, count) - centre) * scale).to(F32)
-        store_floats(kind, out + expert * size, slope(scoring, logits, scores) * pull, count)
+    def gradient(row: Any, pull: Any, expert: Value, count: Any = None) -> Value:
+        (logits, loads, kept, _), (nearest, rest, scale) = row, pull
+        x, scores = load_floats(kind, LANES, logits + expert * size, count), load(F32, LANES, kept + 4 * expert)
+        return slope(scoring, x, scores) * (((loads_at(loads, expert, count) - nearest).to(F32) - rest) * scale)
 
     def loss(
         part: int,
@@ -67,31 +66,39 @@ def build(dtype: str, scoring: str) -> Callable[..., None]:
         factor: OptionalPointer,
         grad: OptionalPointer,
         grad_logits: OptionalPointer,
+        workspace: OptionalPointer,
     ) -> None:
         """With `grad` the gradient is written, and otherwise the terms."""
-        tokens = sequences * length
-        for token in range(part * tokens // parts, (part + 1) * tokens // parts):
+        tokens, whole, kept = sequences * length, experts & -LANES, scratch(workspace, part * 4 * (experts + 16))
+        last = (part + 1) * tokens // parts
+        for token in range(part * tokens // parts, last):
             sequence = token // length if sequences > 1 else 0
-            its_loads = loads and loads + 4 * sequence * experts
-            row, out = logits + token * stride * size, grad_logits + token * experts * size
-            if not is_real(token, ids, itemsize, k, mask, loads != 0):
+            start, out = logits + token * stride * size, grad_logits + token * experts * size
+            if not is_real(token, ids, itemsize, k, mask, balancing):
                 if grad:
                     fill_bytes(out, experts * size, 0)
                 continue
-            row_max = find_max(kind, size, row, experts) if softmax else full(F32, 0, 0)
-            sums, whole = (full(F64, 16, 0), full(F64, 16, 0)), experts & -16
-            for expert in range(0, whole, 16):
-                sums = add_scores(sums, row, its_loads, expert, row_max)
+            row_max = find_max(kind, size, start, experts) if softmax else full(F32, 0, 0)
+            row = start, loads + 4 * sequence * experts, kept, row_max
+            sums = full(F64, LANES, 0), full(F64, LANES, 0)
+            for expert in range(0, whole, LANES):
+                sums = add_scores(sums, row, expert)
             if whole < experts:
-                sums = add_scores(sums, row, its_loads, whole, row_max, experts - whole)
+                sums = add_scores(sums, row, whole, experts - whole)
             row_sum = total(sums[0]) + RENORMALIZE_EPSILON
             # Both gradients are slope * (load - centre) / sum, the z-loss's with loads of 0.
-            centre = total(sums[1]) / row_sum if loads else -2 * (row_max + math.log(row_sum))
+            centre = total(sums[1]) / row_sum if balancing else -2 * (row_max + math.log(row_sum))
             if not grad:
-                write(F64, terms, token, centre if loads else centre * centre / 4)
+                write(F64, terms, token, centre if balancing else centre * centre / 4)
                 continue
-            scale = read(F32, grad, 0) * read(F32, factor, sequence) / row_sum
-            for expert in range(0, experts, 16):
-                store_gradient(out, row, its_loads, expert, row_max, centre, scale, min(16, experts - expert))
+            nearest = int(centre + 0.5) if balancing and centre > 0 else 0  # Loads near the centre cancel as integers.
+            pull = nearest, centre - nearest, read(F32, grad, 0) * read(F32, factor, sequence) / row_sum
+            for expert in range(0, whole, LANES):
+                store_floats(kind, out + expert * size, gradient(row, pull, expert))
+            if (
+                whole < experts
+            ):  # A whole vector is quicker, and what it spills into this part's later rows is replaced.
+                room = min(LANES, (last - token) * experts - whole)
+                store_floats(kind, out + whole * size, gradient(row, pull, whole, experts - whole), room)
 
     return loss
