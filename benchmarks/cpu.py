@@ -1,33 +1,23 @@
-"""The CPU's tables, each row against its goal. All of them take about a quarter of an hour on two cores.
+"""The CPU's tables for routing, each row against its goal.
 
 python benchmarks/cpu.py [ROW]...
 """
 
-from pathlib import Path
-from typing import Annotated
-
-import torch
-import typer
 from torch import bfloat16, float16, float32
 
-import expert_peers
 import gate_peers
-import ggml_peer
 import real_loop
+from cpu_tables import grid, run_command
 from moeroute import Groups
-from moeroute.bench import COPY, MODELS, Case, Model, Report, pytorch_peers, run
-from moeroute.bench.results import describe_machine
-from moeroute.ops.quantization import FORMATS
-from publishing import Goal, GoalRow, publish
+from moeroute.bench import COPY, MODELS, Case, Model, pytorch_peers, run
+from publishing import Goal, GoalRow
 
-MOST_ROW_BYTES = 2**30
 BEYOND_THE_CACHES = 2**27
 
 EVERY_MODEL = list(MODELS.values())
 SOFTMAX_MODELS = [model for model in EVERY_MODEL if model.groups is None]
 MIXTRAL, GRANITE, QWEN15, QWEN3, DEEPSEEK = map(MODELS.get, ("mixtral", "granite", "qwen1.5", "qwen3", "deepseek-v3"))
 ODD = Model.unnamed(77, 4, 1001, renormalize=False)
-HALF_QWEN3 = Model.unnamed(64, 8, 2048, 768)
 CANN_EXAMPLES = [
     Case("cann_gate", Model.unnamed(64, 8), 1024, float16),
     Case("cann_gate_finished", Model.unnamed(64, 8), 1024, float16),
@@ -51,11 +41,6 @@ NARROW = [Model.unnamed(*sizes) for sizes in [(64, 8, 16), (32, 4, 40), (128, 8,
 EVERY_TYPE = [bfloat16, float16, float32]
 
 
-def grid(work, models, tokens, dtypes=(bfloat16,), **options):
-    cases = [Case(work, model, count, dtype, **options) for dtype in dtypes for model in models for count in tokens]
-    return [case for case in cases if "gate" in work or case.row_bytes <= MOST_ROW_BYTES]
-
-
 def mostly_bfloat16(work, models, tokens, **options):
     """Every model in bfloat16, and one in the other types: each type costs the compiled peers new graphs."""
     return grid(work, models, tokens, **options) + grid(work, [QWEN3], tokens, [float16, float32], **options)
@@ -66,14 +51,8 @@ def beyond_the_caches(work):
     return [case for case in cases if case.row_bytes >= BEYOND_THE_CACHES]
 
 
-def in_formats(work, tokens, formats=FORMATS):
-    return [case for format in formats for case in grid(work, [GRANITE, HALF_QWEN3], tokens, format=format)]
-
-
 ALL_SIZES = [1, 8, 64, 512, 4096]
 LARGE = [512, 4096, 32768]
-FEW_ROWS = [1, 8, 32]
-TRANSFORMERS, ZENTORCH = Goal(against="transformers"), Goal(against="zentorch")
 ROWS = {
     "gate": GoalRow(
         "Gate, T >= 512", mostly_bfloat16("gate", [*SOFTMAX_MODELS, ODD], LARGE) + CANN_EXAMPLES, [Goal(20, 6)]
@@ -118,69 +97,14 @@ ROWS = {
         + grid("path", [QWEN3], [64, 512], [float32], backward=True),
         [Goal(3.5, 1.5), Goal(against="embedding_bag")],
     ),
-    "decode": GoalRow(
-        "Experts, T <= 32",
-        grid("experts", [GRANITE, QWEN15, QWEN3], FEW_ROWS),
-        [Goal(2.5, against="transformers"), Goal(1, against="zentorch")],
-    ),
-    "prefill": GoalRow(
-        "Experts, T >= 64",
-        grid("experts", [QWEN3, QWEN15], [64, 512]) + grid("experts", [GRANITE], [64, 512, 4096]),
-        [Goal(2, 1.2, "transformers"), ZENTORCH],
-    ),
-    "experts-training": GoalRow(
-        "Experts, forward + backward",
-        grid("experts", [GRANITE], [512], [float32, bfloat16], backward=True),
-        [Goal(1.8, 1.4, "transformers")],
-    ),
-    "formats": GoalRow(
-        "Quantised experts", in_formats("experts", [1, 16, 512]), [Goal(2.5, against="llama.cpp"), TRANSFORMERS]
-    ),
-    "reading": GoalRow(
-        "Experts' weights, T <= 16",
-        in_formats("experts_reading", [1, 16], [None, *FORMATS]),
-        [Goal(worst=0.85, against=COPY)],
-    ),
-    "float32-experts": GoalRow(
-        "Experts, float32", grid("experts", [GRANITE], [*FEW_ROWS, 512], [float32]), [TRANSFORMERS]
-    ),
-    "float16-experts": GoalRow(
-        "Experts, float16", grid("experts", [GRANITE], [*FEW_ROWS, 128], [float16]), [TRANSFORMERS]
-    ),
 }
 
 
-def median_result(results):
-    return sorted(results, key=lambda result: result.ratio() or 0)[(len(results) - 1) // 2]
-
-
-def main(
-    rows: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(ROWS)}. All by default.")] = None,
-    compiled: Annotated[bool, typer.Option(help="Add the peers under torch.compile.")] = True,
-    seconds: Annotated[float, typer.Option(min=0, help="Least time for each case.")] = 0.4,
-    runs: Annotated[int, typer.Option(min=1, help="Whole runs. Each case reports the one with its median ratio.")] = 1,
-    output: Annotated[Path, typer.Option(help="Gets .json, .md and .png.")] = Path("benchmarks/results/cpu"),
-):
-    if unknown := set(rows or ()) - set(ROWS):
-        raise typer.BadParameter(f"no row is called {', '.join(unknown)}; there are {', '.join(ROWS)}")
-    installed = expert_peers.INSTALLED + gate_peers.INSTALLED + ggml_peer.INSTALLED
-    peers, chosen = pytorch_peers(compiled) + installed, [ROWS[name] for name in rows or ROWS]
-
-    def measure_row(row):
-        if row is ROWS["real-loop"]:
-            return [real_loop.measure(case) for case in row.cases]
-        return run([row], peers, "cpu", seconds).rows[0][1]
-
-    every_run = [[measure_row(row) for row in chosen] for _ in range(runs)]
-    typical = [[*map(median_result, zip(*results, strict=True))] for results in zip(*every_run, strict=True)]
-    missing = {
-        peer.name: "not available"
-        for peer in expert_peers.PEERS + gate_peers.PEERS + ggml_peer.PEERS
-        if peer not in installed
-    }
-    machine = describe_machine(torch.device("cpu")) | missing | {"runs": runs}
-    publish(Report(machine, list(zip(chosen, typical, strict=True))), output)
+def measure_row(row, seconds, compiled):
+    if row is ROWS["real-loop"]:
+        return [real_loop.measure(case) for case in row.cases]
+    return run([row], pytorch_peers(compiled) + gate_peers.INSTALLED, "cpu", seconds).rows[0][1]
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_command("cpu", ROWS, measure_row, [peer for peer in gate_peers.PEERS if peer not in gate_peers.INSTALLED])

@@ -16,7 +16,7 @@ from moeroute.bench.peers import best_gate
 from moeroute.bench.transforms import first
 from moeroute.verify import accuracy, formulas
 
-WORKLOADS = dict(workloads.WORKLOADS)
+WORKLOADS = {name: work for name, work in workloads.WORKLOADS.items() if name != "experts_reading"}  # It has no peer.
 PEERS = pytorch_peers()
 
 

@@ -11,14 +11,12 @@ from typing import Annotated
 
 import torch
 import typer
-from rich.console import Console
-from rich.table import Table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import moeroute.hf
-from model import DECODING_PROMPT, decoding_rate, in_turns, prefill_rate, prose
-from moeroute.bench.report import machine_line
-from moeroute.bench.results import describe_machine
+from model import DECODING_PROMPT, GRANITE, decoding_rate, in_turns, prefill_rate, prose
+from moeroute.cli.generate import weight_bytes
+from whole_runs import Runs, publish_medians
 
 CHOICES = ["bfloat16", "int8+int8", "int4+int8", "int4", "mxfp4+int8", "fp8+fp8"]
 JUDGED_TOKENS = 896
@@ -38,18 +36,12 @@ def patched_copy(model, choice):
 
 
 @torch.no_grad()
-def main(
-    choices: Annotated[list[str] | None, typer.Argument(help=f"By default {', '.join(CHOICES)}.")] = None,
-    checkpoint: str = "ibm-granite/granite-3.1-1b-a400m-instruct",
-    rounds: Annotated[int, typer.Option(min=1)] = 3,
-    prefill: Annotated[int, typer.Option(min=2, help="Tokens in the prompt.")] = 512,
-    decode: Annotated[int, typer.Option(min=1, help="Tokens decoded in each round.")] = 32,
-):
+def measure(choices, checkpoint, rounds, prefill, decode):
     text = partial(prose, AutoTokenizer.from_pretrained(checkpoint), device="cpu")
     judged, prompt, continued = text(JUDGED_TOKENS), text(prefill), text(DECODING_PROMPT + decode)
     exact = log_probabilities(AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32), judged)
     original = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16)
-    models = {"transformers": (original, None)} | {name: patched_copy(original, name) for name in choices or CHOICES}
+    models = {"transformers": (original, None)} | {name: patched_copy(original, name) for name in choices}
     divergences = {}
     for name, (model, _) in models.items():  # Also the warm-up.
         divergences[name] = (exact.exp() * (exact - log_probabilities(model, judged))).sum(-1).mean()
@@ -59,20 +51,26 @@ def main(
         return {"Decoding": decoding_rate(model, continued), "Prefill": prefill_rate(model, prompt)}
 
     samples = in_turns({name: partial(speeds, model) for name, (model, _) in models.items()}, rounds, warm_up=False)
-    table = Table(
-        "Experts+dense", "MB", *(f"{label}, tokens/s" for label in samples), "KL", "Patching, s", title=checkpoint
-    )
-    table.caption = machine_line(describe_machine(torch.device("cpu")))
+    figures = {}
     for name, (model, seconds) in models.items():
-        rates = ([statistics.median(figures[key]) for key in (name, "transformers")] for figures in samples.values())
-        table.add_row(
-            name,
-            f"{sum(weight.nbytes for weight in model.parameters()) / 1e6:.0f}",
-            *(f"{ours:.4g} ({ours / theirs:.2f}x)" for ours, theirs in rates),
-            f"{divergences[name]:.4f}",
-            "" if seconds is None else f"{seconds:.1f}",
-        )
-    Console(markup=False).print(table)
+        figures[name] = {"MB": weight_bytes(model) / 1e6}
+        for label, rates in samples.items():
+            ours, theirs = (statistics.median(rates[key]) for key in (name, "transformers"))
+            figures[name] |= {f"{label}, tokens/s": ours, f"{label} ratio": ours / theirs}
+        figures[name] |= {"KL": divergences[name].item()} | ({} if seconds is None else {"Patching, s": seconds})
+    return figures
+
+
+def main(
+    choices: Annotated[list[str] | None, typer.Argument(help=f"By default {', '.join(CHOICES)}.")] = None,
+    checkpoint: str = GRANITE,
+    rounds: Annotated[int, typer.Option(min=1)] = 3,
+    prefill: Annotated[int, typer.Option(min=2, help="Tokens in the prompt.")] = 512,
+    decode: Annotated[int, typer.Option(min=1, help="Tokens decoded in each round.")] = 32,
+    runs: Runs = 1,
+):
+    work = partial(measure, choices or CHOICES, checkpoint, rounds, prefill, decode)
+    publish_medians("model", f"{checkpoint} in each format: experts+dense", work, runs)
 
 
 if __name__ == "__main__":

@@ -13,9 +13,7 @@ The default checkpoint is a 2.5 GB download. The LoRA measurements need peft.
 import contextlib
 import copy
 import inspect
-import resource
 import statistics
-import sys
 import time
 from collections import defaultdict
 from functools import partial
@@ -24,15 +22,14 @@ from typing import Annotated, Literal
 
 import torch
 import typer
-from rich.console import Console
 from rich.progress import track
-from rich.table import Table
 from transformers import AutoModelForCausalLM, AutoTokenizer, StaticCache
 
 import moeroute.hf
-from moeroute.bench.report import machine_line
-from moeroute.bench.results import describe_machine
+from moeroute.cli.generate import peak_bytes, weight_bytes
+from whole_runs import Runs, publish_medians
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SWITCHES = {"transformers": moeroute.hf.unpatch, "moeroute": moeroute.hf.patch}
 DECODING_PROMPT = 32
 DECODING = "Decoding, tokens/s"
@@ -73,12 +70,6 @@ def decoding_steps(model, ids, step=None, static_cache=None):
 
 def decoding_rate(*arguments):
     return 1 / statistics.fmean(decoding_steps(*arguments))
-
-
-def peak_megabytes(device):
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 1e6
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
 def step_seconds(model, ids):
@@ -124,8 +115,8 @@ def inference(model, prompt, continued, rounds):
     def costs():  # Also the warm-up. moeroute is second, so its peak includes Numba's.
         loss = model(prompt, labels=prompt).loss.item()
         decoding_rate(model, continued[:, : DECODING_PROMPT + 1])
-        weights = model.get_memory_footprint() / 1e6
-        return {"Loss": loss, "Weights, MB": weights, "Peak memory so far, MB": peak_megabytes(model.device)}
+        weights = weight_bytes(model) / 1e6
+        return {"Loss": loss, "Weights, MB": weights, "Peak memory so far, MB": peak_bytes(model.device) / 1e6}
 
     def speeds():
         prefill = f"Prefill of {prompt.shape[1]}, tokens/s"
@@ -187,20 +178,7 @@ def replayed_decoding(model, continued, rounds):
     return samples
 
 
-def main(
-    what: Annotated[
-        Literal["inference", "lora-decoding", "lora-step", "full-step", "compiled", "replay"], typer.Argument()
-    ] = "inference",
-    checkpoint: str = "ibm-granite/granite-3.1-1b-a400m-instruct",
-    device: str = "cpu",
-    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16",
-    rounds: Annotated[int, typer.Option(min=1)] = 5,
-    prefill: Annotated[int, typer.Option(min=2, help="Tokens in the prompt.")] = 512,
-    decode: Annotated[int, typer.Option(min=1, help="Tokens decoded in each round.")] = 32,
-    train: Annotated[int, typer.Option(min=2, help="Tokens in a training step.")] = 512,
-    rank: Annotated[int, typer.Option(min=1, help="The LoRA's rank.")] = 8,
-    layers: Annotated[int | None, typer.Option(min=1, help="Keep only the first layers.")] = None,
-):
+def measure(what, checkpoint, device, dtype, rounds, prefill, decode, train, rank, layers):
     torch.manual_seed(0)
     depth = {} if layers is None else {"num_hidden_layers": layers}
     model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=getattr(torch, dtype), **depth).to(device)
@@ -221,13 +199,30 @@ def main(
         case "replay":
             samples = replayed_decoding(model, continued, rounds)
 
-    title = f"{checkpoint}, {dtype}, {what}" + (f", {layers} layers" if layers else "")
-    table = Table("", *next(iter(samples.values())), "Ratio", title=title)
-    table.caption = machine_line(describe_machine(model.device))
-    for label, figures in samples.items():
-        before, after = map(statistics.median, figures.values())
-        table.add_row(label, f"{before:.4g}", f"{after:.4g}", f"{after / before:.3f}")
-    Console(markup=False).print(table)
+    def with_ratio(figures):
+        before, after = medians = [*map(statistics.median, figures.values())]
+        return dict(zip(figures, medians, strict=True)) | {"Ratio": after / before}
+
+    return {label: with_ratio(figures) for label, figures in samples.items()}
+
+
+def main(
+    what: Annotated[
+        Literal["inference", "lora-decoding", "lora-step", "full-step", "compiled", "replay"], typer.Argument()
+    ] = "inference",
+    checkpoint: str = GRANITE,
+    device: str = "cpu",
+    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16",
+    rounds: Annotated[int, typer.Option(min=1)] = 5,
+    prefill: Annotated[int, typer.Option(min=2, help="Tokens in the prompt.")] = 512,
+    decode: Annotated[int, typer.Option(min=1, help="Tokens decoded in each round.")] = 32,
+    train: Annotated[int, typer.Option(min=2, help="Tokens in a training step.")] = 512,
+    rank: Annotated[int, typer.Option(min=1, help="The LoRA's rank.")] = 8,
+    layers: Annotated[int | None, typer.Option(min=1, help="Keep only the first layers.")] = None,
+    runs: Runs = 1,
+):
+    settings = what, checkpoint, device, dtype, rounds, prefill, decode, train, rank, layers
+    publish_medians("model", f"{checkpoint} in {dtype} on {device}: {what}", partial(measure, *settings), runs, device)
 
 
 if __name__ == "__main__":

@@ -8,25 +8,24 @@ products need them. The bare one is the plain one without that step, which is th
 
 import datetime
 import functools
+import json
 import os
 import statistics
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Annotated
 from unittest import mock
 
 import torch
 import typer
-from rich.console import Console
-from rich.table import Table
 from torch import distributed
 
 from moeroute import MoE, make_plan, permute, shard_experts, unpermute
 from moeroute.bench import MODELS, Case
 from moeroute.bench.cases import Batch
-from moeroute.bench.report import duration, machine_line, times
-from moeroute.bench.results import describe_machine
+from whole_runs import Runs, publish_medians
 
 RANKS = 2
 CPU = torch.device("cpu")
@@ -102,30 +101,35 @@ def run_rank(rank, folder, seconds):
     torch.set_num_threads(max(torch.get_num_threads() // RANKS, 1))
     timeout = datetime.timedelta(minutes=2)
     distributed.init_process_group("gloo", f"file://{folder}/store", timeout, RANKS, rank)
-    table = Table("Model", "k", "T", "Plain kB", "Our kB", "Fewer", "Ours", "Plain", "Faster", "Bare", "Faster")
-    table.title, table.caption = "Per rank and layer, bfloat16", machine_line(describe_machine(CPU))
+    figures = {}
     for case in CASES:
         model, activations = case.model, {}
         inputs = [Batch(case, CPU, seed, activations) for seed in range(rank, 3 * RANKS, RANKS)]
         batches = [(b.tokens, b.ids, b.weights, model.experts) for b in inputs]
         sizes = [checked_bytes(contender, batches) for contender in (plain, ours)]
         taken, *others = median_seconds((ours, plain, functools.partial(plain, regroup=False)), batches, seconds)
-        table.add_row(
-            *(model.name, str(model.k), str(case.tokens)),
-            *(*(f"{size / 1000:,.0f}" for size in sizes), times(sizes[0] / sizes[1])),
-            duration(taken),
-            *(cell for other in others for cell in (duration(other), times(other / taken))),
-        )
+        figures[f"{model.name} k={model.k} T={case.tokens}"] = {
+            "Our kB": sizes[1] / 1000,
+            "Fewer bytes": sizes[0] / sizes[1],
+            "Our ms": 1000 * taken,
+            "Faster than plain": others[0] / taken,
+            "Than bare": others[1] / taken,
+        }
     if rank == 0:
-        Console(width=110).print(table)
+        Path(folder, "figures").write_text(json.dumps(figures))
     distributed.barrier()
     distributed.destroy_process_group()
 
 
-def main(seconds: Annotated[float, typer.Option(min=0, help="Least time for each case.")] = 1.0):
+def measure(seconds):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(run_rank, (folder, seconds), RANKS)
+        return json.loads(Path(folder, "figures").read_text())
+
+
+def main(seconds: Annotated[float, typer.Option(min=0, help="Least time for each case.")] = 1.0, runs: Runs = 1):
+    publish_medians("parallel", "For each rank and layer, in bfloat16", functools.partial(measure, seconds), runs)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,18 @@
 """The goals that the project holds its benchmarks to, and the files in results/ that say whether they are met."""
 
+import re
+import shlex
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from moeroute.bench import COPY, Report, Row
-from moeroute.bench.report import NUMERIC, Sheet, case_sheets, machine_line, show, summary_sheet, to_json
+from moeroute.bench.report import Sheet, case_sheets, machine_line, show, summary_sheet, to_json
 from moeroute.bench.results import Summary, summarise
+
+RESULTS = Path("benchmarks/results")
 
 
 class Goal(NamedTuple):
@@ -48,6 +53,16 @@ def publish(report: Report, stem: Path) -> None:
     draw([summary for summary in summaries if summary.against != COPY], report.machine, Path(f"{stem}.png"))
 
 
+def store(page: str, sheet: Sheet, machine: dict[str, object]) -> None:
+    """Put `sheet`, with this program's command line, in a page of results/. It replaces any of the same title."""
+    path, command = RESULTS / f"{page}.md", shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    found = re.findall(r"^## (?:(?!^## ).)*", path.read_text() if path.exists() else "", re.MULTILINE | re.DOTALL)
+    found.append(f"{_markdown(sheet)}\n`{command}` on {machine_line(machine)}")
+    sections = {section.partition("\n")[0]: section.rstrip() + "\n" for section in found}
+    path.write_text("\n".join(sections.values()))
+
+
 def _rate(report: Report) -> Iterator[tuple[Summary, Goal]]:
     for row, results in report.rows:
         for goal in row.goals:
@@ -56,6 +71,6 @@ def _rate(report: Report) -> Iterator[tuple[Summary, Goal]]:
 
 
 def _markdown(sheet: Sheet) -> str:
-    rule = ["--:" if heading in NUMERIC else "---" for heading in sheet.headings]
+    rule = ["--:" if sheet.is_numeric(heading) else "---" for heading in sheet.headings]
     cells = [[line[heading].replace("|", r"\|") for heading in sheet.headings] for line in sheet.lines]
     return f"## {sheet.title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in (sheet.headings, rule, *cells))

@@ -6,10 +6,9 @@ The whole checkpoint takes 14 GB of disk until the script ends, and the model as
 """
 
 import json
-import multiprocessing
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +18,8 @@ from safetensors.torch import save_file
 from transformers import GptOssConfig, GptOssForCausalLM
 
 import moeroute.hf
-from moeroute.cli.generate import memory_in_use, timed_generation
+from moeroute.cli.generate import peak_bytes, timed_generation, weight_bytes
+from whole_runs import Runs, in_a_fresh_process, publish_medians
 
 SHAPE = {"hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 32, "num_experts_per_tok": 4}
 EXPONENT = 119  # With it the weights have a deviation of about 0.02.
@@ -57,15 +57,13 @@ def write(folder, layers):
 def measure(folder, quantize_dense, prompt_tokens, tokens):
     start = time.perf_counter()
     model = moeroute.hf.load(folder, quantize_dense=quantize_dense)
-    print(f"Loaded in {time.perf_counter() - start:.1f} s. {memory_in_use(model)}")
+    figures = {"Loading, s": time.perf_counter() - start, "Weights, GB": weight_bytes(model) / 1e9}
+    figures["Peak when loaded, GB"] = peak_bytes(model.device) / 1e9
     ids = torch.randint(model.config.vocab_size, (1, prompt_tokens), generator=torch.Generator().manual_seed(0))
-    print(timed_generation(model, ids, tokens)[1])
-    print(f"After that, on {torch.get_num_threads()} threads. {memory_in_use(model)}")
-
-
-def in_a_fresh_process(work, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        process.submit(work, *arguments).result()
+    _, speeds = timed_generation(model, ids, tokens)
+    figures["Peak in all, GB"] = peak_bytes(model.device) / 1e9
+    figures |= {f"Prefill of {prompt_tokens}, tokens/s": speeds.prompt_rate, "Decoding, tokens/s": speeds.answer_rate}
+    return {label: {"moeroute": figure} for label, figure in figures.items()}
 
 
 def main(
@@ -74,13 +72,13 @@ def main(
     prompt_tokens: Annotated[int, typer.Option(min=1)] = 128,
     tokens: Annotated[int, typer.Option(min=2, help="The tokens to generate.")] = 32,
     scratch: Annotated[Path | None, typer.Option(exists=True, help="A folder on disk for the checkpoint.")] = None,
+    runs: Runs = 1,
 ):
     with tempfile.TemporaryDirectory(dir=scratch) as name:
         folder = Path(name)
         in_a_fresh_process(write, folder, layers)
-        size = sum(file.stat().st_size for file in folder.iterdir())
-        print(f"Wrote {layers} layers, {size / 1e9:.2f} GB.", flush=True)
-        in_a_fresh_process(measure, folder, quantize_dense, prompt_tokens, tokens)
+        title = f"gpt-oss-20b's shape, {layers} layers: mxfp4+{quantize_dense or 'bfloat16'}"
+        publish_medians("model", title, partial(measure, folder, quantize_dense, prompt_tokens, tokens), runs)
 
 
 if __name__ == "__main__":

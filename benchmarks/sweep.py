@@ -14,15 +14,15 @@ from typing import Annotated
 
 import torch
 import typer
-from rich.console import Console
 
 from entry_points import NOT_TRACEABLE, PEERS, WITH_EXPERTS, WITH_GROUPS, WITHOUT_GRADIENT, WORKLOADS
 from moeroute import Groups
 from moeroute.bench import OURS, Batch, Case, Model, Report, Row, measure
-from moeroute.bench.report import Sheet, duration, times, to_json
+from moeroute.bench.report import Sheet, duration, show, times, to_json
 from moeroute.bench.results import describe_machine
 from moeroute.bench.transforms import with_backward
 from moeroute.verify.accuracy import DTYPES
+from publishing import store
 
 CPU = torch.device("cpu")
 MOST_TOKENS = 300_000
@@ -32,7 +32,6 @@ MOST_PRODUCTS = 2**29
 MOST_TIME_GROWTH, MOST_MEMORY_GROWTH = 25, 10.5
 
 app = typer.Typer(help=__doc__, add_completion=False, pretty_exceptions_show_locals=False)
-console = Console()
 
 
 def known_works(names):
@@ -109,7 +108,9 @@ def ratios(
     ]
     if lines:
         behind = sum(r.ratio() < 1 for _, r in ranked)
-        console.print("", Sheet(f"The worst of {len(ranked)} cases; {behind} are behind a peer", lines))
+        show([sheet := Sheet("The worst ratios", lines)], machine := describe_machine(CPU) | {"threads": "as drawn"})
+        store("sweep", sheet, machine | {"cases": len(ranked), "behind a peer": behind})
+        print(f"{behind} of {len(ranked)} cases are behind a peer.")
     if json is not None:
         timed = [result for _, result in ranked]
         json.write_text(to_json(Report(describe_machine(CPU), [(Row("Sweep", [r.case for r in timed]), timed)])))
@@ -152,7 +153,8 @@ def growth(work: Works = None):
                     "Linear": "yes" if linear else "NO",
                 }
             )
-    console.print(Sheet("At ten times the tokens", lines))
+    show([sheet := Sheet("At ten times the tokens", lines)], machine := describe_machine(CPU))
+    store("sweep", sheet, machine)
     raise typer.Exit(any(line["Linear"] == "NO" for line in lines))
 
 

@@ -115,7 +115,19 @@ def test_publishing_holds_a_row_to_its_goals_and_keeps_text_as_text(scripts, tmp
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("script", ["cpu", "gpu"])
+def test_a_stored_table_replaces_the_one_of_its_title(scripts, tmp_path, monkeypatch):
+    from publishing import RESULTS, Sheet, store
+
+    monkeypatch.chdir(tmp_path)
+    for title, figure in ("First", "1.5"), ("Second", "2.5"), ("First", "3.5"):
+        store("page", Sheet(title, [{"Ratio": figure}]), {"device": "test"})
+    lines = (RESULTS / "page.md").read_text().splitlines()
+    assert [line for line in lines if line.startswith("##") or ".5 |" in line] == [
+        *("## First", "| 3.5 |", "## Second", "| 2.5 |")
+    ]
+
+
+@pytest.mark.parametrize("script", ["cpu", "experts", "gpu"])
 def test_each_row_of_the_tables_has_cases_of_known_work(scripts, script):
     with mock.patch.dict(WORKLOADS):  # A script may add its own.
         for row in importlib.import_module(script).ROWS.values():

@@ -14,7 +14,6 @@ from moeroute.bench.cases import dtype_name
 from moeroute.bench.results import COPY, OURS, Report, Result, Summary
 
 SHORT_TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-NUMERIC = {"T", "Ours", "Peer", "Ratio", "GB/s", "Copy", "Mean", "Worst", "MERE", "MARE", "t"}
 
 
 class Sheet(NamedTuple):
@@ -27,11 +26,14 @@ class Sheet(NamedTuple):
     def headings(self) -> list[str]:
         return [heading for heading in self.lines[0] if any(line[heading] for line in self.lines)]
 
+    def is_numeric(self, heading: str) -> bool:
+        return all(line[heading][0].isdigit() for line in self.lines if line[heading])
+
     def __rich__(self) -> Table:
         table = Table(title=Text(self.title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
         table.show_edge, table.collapse_padding = False, True
         for heading in self.headings:
-            numeric = heading in NUMERIC
+            numeric = self.is_numeric(heading)
             table.add_column(heading, justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
         for line in self.lines:
             table.add_row(*(Text(line[heading]) for heading in self.headings))

@@ -4,7 +4,7 @@ import io
 import re
 import sys
 import time
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 import typer
@@ -65,7 +65,7 @@ def generate(
 
     streamer = Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     load, speeds = timed_generation(loaded, ids, tokens, streamer)
-    print(f"Loaded in {load_seconds:.1f} s. {speeds}\n{memory_in_use(loaded)}")
+    print(f"Loaded in {load_seconds:.1f} s. {speeds}\n{_memory_in_use(loaded)}")
     draw_loads(load)
 
 
@@ -103,8 +103,22 @@ class _Clock:
             self.streamer.end()
 
 
-def timed_generation(model: Any, ids: Tensor, tokens: int, streamer: Any = None) -> tuple[Tensor, str]:
-    """The expert load of the prompt and its greedy continuation, and a line on the speed of each."""
+class Speeds(NamedTuple):
+    """Rates are in tokens a second. An answer of one token has none."""
+
+    prompt_tokens: int
+    prompt_rate: float
+    answer_tokens: int
+    answer_rate: float | None
+
+    def __str__(self) -> str:
+        answer = "token" if self.answer_rate is None else f"tokens at {self.answer_rate:.1f} tokens/s"
+        prompt = f"Prompt: {self.prompt_tokens} tokens at {self.prompt_rate:.1f} tokens/s."
+        return f"{prompt} Answer: {self.answer_tokens} {answer}."
+
+
+def timed_generation(model: Any, ids: Tensor, tokens: int, streamer: Any = None) -> tuple[Tensor, Speeds]:
+    """The expert load of the prompt and its greedy continuation, and the speed of each."""
     from moeroute.hf import record_routing
 
     def run(ids: Tensor, **options: Any) -> Tensor:
@@ -115,21 +129,28 @@ def timed_generation(model: Any, ids: Tensor, tokens: int, streamer: Any = None)
     with record_routing(model) as recording:
         run(ids, max_new_tokens=tokens, streamer=(clock := _Clock(streamer)))
     start, first, *later = clock.times
-    prompt = f"Prompt: {ids.shape[1]} tokens at {ids.shape[1] / (first - start):.1f} tokens/s."
-    rate = f" at {len(later) / (later[-1] - first):.1f} tokens/s" if later else ""
-    return recording.load, f"{prompt} Answer: {len(later) + 1} token{'s' * bool(later)}{rate}."
+    answer_rate = len(later) / (later[-1] - first) if later else None
+    return recording.load, Speeds(ids.shape[1], ids.shape[1] / (first - start), len(later) + 1, answer_rate)
 
 
-def memory_in_use(model: Any) -> str:
-    line = f"Weights: {sum(weight.nbytes for weight in model.parameters()) / 1e9:.2f} GB."
-    if model.device.type == "cuda":
-        return f"{line} Peak GPU memory: {torch.cuda.max_memory_allocated(model.device) / 1e9:.2f} GB."
+def weight_bytes(model: Any) -> int:
+    return sum(weight.nbytes for weight in model.parameters())
+
+
+def peak_bytes(device: torch.device) -> int:
+    """Of the device's memory, in this process so far. It is 0 for the CPU on Windows."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
-        return line
+        return 0
     import resource
 
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return f"{line} Peak memory: {peak / 1e9:.2f} GB."
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _memory_in_use(model: Any) -> str:
+    line, peak = f"Weights: {weight_bytes(model) / 1e9:.2f} GB.", peak_bytes(model.device)
+    return f"{line} Peak {'GPU ' * (model.device.type == 'cuda')}memory: {peak / 1e9:.2f} GB." if peak else line
 
 
 def draw_loads(loads: Tensor) -> None:
