@@ -84,9 +84,9 @@ def test_the_passes_of_generate_are_joined(model, options):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("mixtral", {"sliding_window": 4}), ("gpt_oss", {"sliding_window": 4}), ("nemotron_h", {})],
+    [("mixtral", {"sliding_window": 4}), ("gpt_oss", {"sliding_window": 4}), ("nemotron_h", {}), ("deepseek_v32", {})],
 )
-def test_padding_is_found_in_each_kind_of_square_mask(family, options):
+def test_padding_is_found_in_each_kind_of_prepared_mask(family, options):
     assert_records_generation(patched(family, **options), left_padding().long(), cache_implementation="static")
 
 
@@ -108,9 +108,30 @@ def test_assisted_decoding_keeps_only_the_accepted_tokens(model):
     assert sum(map(len, seen[:-2:2])) > 9 + 7  # Some were rejected.
 
 
-def test_beam_search_is_refused(model):
+def test_a_cache_whose_first_layer_holds_no_positions():
+    model = patched("minimax", layer_types=["linear_attention", "full_attention"], block_size=8)
+    given = torch.rand(2, 12, 2, 8).topk(2).indices.int()
+    with hf.replay_routing(model, given), hf.record_routing(model) as recording, overheard(model) as seen:
+        model.generate(prompt(), attention_mask=left_padding().long(), **GREEDY)
+    assert torch.equal(seen[-1], given[:, -1, -1].long())
+    given[:, :9][~left_padding()] = -1
+    assert_holds(recording, given)
+
+
+def test_rows_that_move_in_the_cache_are_another_batch(model):
+    with hf.record_routing(model) as recording:
+        name, cache = [*model(prompt()[:, :5], use_cache=True).items()][1]
+        cache.batch_select_indices(torch.tensor([1, 0]))
+        model(prompt().flip(0)[:, 5:], **{name: cache})
+    assert torch.equal(recording.load, load_of(chosen(model, prompt())))
+    with pytest.raises(ArgumentError, match="2 batches"):
+        _ = recording.expert_ids
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_beam_search_is_refused(model, use_cache):
     with pytest.raises(ArgumentError, match="beam search"), hf.record_routing(model):
-        model.generate(prompt(), num_beams=2, num_return_sequences=2, **GREEDY)
+        model.generate(prompt(), num_beams=2, num_return_sequences=2, use_cache=use_cache, **GREEDY)
     assert is_untouched(model)
 
 

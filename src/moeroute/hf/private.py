@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -76,6 +77,10 @@ def select_experts_implementation(module: Any, implementation: str | None) -> No
 def only_records(hook: Any) -> bool:
     """Whether a hook is the one by which transformers collects a module's results."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def is_searching_beams() -> bool:
+    return any(frame.f_code.co_name == "_beam_search" for frame, _ in traceback.walk_stack(None))
 
 
 def innermost_forward(module: Any) -> str:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from moeroute.hf import taps
+from moeroute.hf import private, taps
 from moeroute.hf.layers import Layer, moe_layers
-from moeroute.hf.spans import Span
+from moeroute.hf.spans import Span, cached_length
 from moeroute.ops.balance import expert_load
 from moeroute.runtime.errors import ArgumentError
 
@@ -33,7 +33,7 @@ class Recording:
         if self._batches > 1:
             raise ArgumentError(
                 f"the recording has seen {self._batches} batches, and expert_ids can hold one: "
-                "give each forward pass or generate a block of its own, and do not search with beams"
+                "give each forward pass or generate a block of its own, and keep the rows of its cache in place"
             )
         return torch.cat(self._pieces, 1)
 
@@ -59,6 +59,8 @@ class _Recorder(taps.Block):
         self._latest_cache: Callable[[], Any] = lambda: None
 
     def add(self, span: Span, chosen: Mapping[nn.Module, Tensor]) -> None:
+        if span.cache is None and private.is_searching_beams():  # A cache would be reordered, and so tell.
+            _refuse_beams()
         ids, recording = self._stack(span, chosen), self.recording
         if (padding := span.padding()) is not None:
             ids.masked_fill_(padding.to(ids.device)[:, :, None, None], -1)
@@ -110,12 +112,17 @@ class _Recorder(taps.Block):
                 vars(cache)[name].listeners[self] = listener
 
     def _listeners(self) -> dict[str, Callable[[Any], None]]:
-        return {"crop": self._take_back, "reorder_cache": _refuse_beams}
+        return {"crop": self._take_back, "reorder_cache": _refuse_beams, "batch_select_indices": self._end_batch}
+
+    def _end_batch(self, cache: Any) -> None:
+        """Its rows are now other sequences, so later passes do not continue those that are recorded."""
+        if cache is self._latest_cache():
+            self._batch = 0
 
     def _take_back(self, cache: Any) -> None:
         """Assisted decoding crops the cache to drop the tokens that it has rejected."""
         if cache is self._latest_cache():
-            pieces, length = self.recording._pieces, int(cache.get_seq_length())
+            pieces, length = self.recording._pieces, cached_length(cache)
             while self._end > length:
                 last = pieces.pop()
                 self._end -= last.shape[1]
@@ -148,7 +155,7 @@ class _Overheard:
         return functools.partial, (self._method, self._cache())
 
 
-def _refuse_beams(cache: Any) -> NoReturn:
+def _refuse_beams(*_: Any) -> NoReturn:
     raise ArgumentError(
         "record_routing cannot follow beam search, whose rows are not the sequences that it returns: "
         "record a forward pass over those instead"

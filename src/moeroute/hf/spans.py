@@ -10,6 +10,7 @@ from transformers import Cache
 from moeroute.runtime.errors import ArgumentError, invalid
 
 _MASKED = -1e4  # The least that an additive mask is known to subtract.
+_COUNTING = ("indexed_attention", "compression")  # Kinds whose mask is a running count of the real tokens.
 
 
 class Span(NamedTuple):
@@ -26,13 +27,14 @@ class Span(NamedTuple):
 
     def padding(self) -> Tensor | None:
         """Bool [batch or 1, positions]. For a static cache `generate` has made the mask square already."""
-        mask = self.attention_mask
+        mask, length = self.attention_mask, self.end - self.start
         if isinstance(mask, Mapping):
-            masks = (mask[kind] for kind in sorted(mask, key=lambda kind: kind != "full_attention"))
-            mask = next((mask for mask in masks if mask is not None), None)
+            kinds = sorted(mask, key=lambda kind: kind != "full_attention")
+            kind, mask = next(((kind, mask[kind]) for kind in kinds if mask[kind] is not None), (None, None))
+            if kind in _COUNTING and len(mask.shape) == 2:
+                return mask[:, -length - 1 :].diff() == 0
         if mask is None:
             return None
-        length = self.end - self.start
         if len(mask.shape) not in (2, 4) or mask.shape[-1] < length:
             raise invalid("attention_mask", "of 2 or 4 axes, with a column for each position", list(mask.shape))
         first = min(self.end, mask.shape[-1]) - length  # A sliding window has dropped the earliest columns.
@@ -52,8 +54,14 @@ def read_span(arguments: Mapping[str, Any]) -> Span:
     if not isinstance(inputs, Tensor) or inputs.ndim < 2:
         raise ArgumentError("to record or replay routing, give the model input_ids [batch, positions] or inputs_embeds")
     cache = cache_among(arguments.values())
-    start = 0 if cache is None else int(cache.get_seq_length())
+    start = 0 if cache is None else cached_length(cache)
     return Span(inputs.shape[0], start, start + inputs.shape[1], input_ids, arguments.get("attention_mask"), cache)
+
+
+def cached_length(cache: Cache) -> int:
+    """A cache answers for its first layer, which holds nothing where that layer's attention is linear."""
+    layers = (layer for layer in getattr(cache, "layers", ()) if hasattr(layer, "get_seq_length"))
+    return int(cache.get_seq_length()) or max((int(layer.get_seq_length()) for layer in layers), default=0)
 
 
 def cache_among(values: Any) -> Cache | None:
