@@ -115,6 +115,14 @@ def test_a_change_that_cannot_be_undone_raises_only_before_a_recomputation(chang
     assert_equal(layer_gradients("Aa+Bb", checkpointed(reentrant), change=change), expected)
 
 
+@each_kind
+@pytest.mark.parametrize("change", [torch.Tensor.neg_, on_another_thread])
+@pytest.mark.parametrize("order", ["A+Bab", "A+?a", "A+B+Cbac", "Aa+B+Cbc", "A+Ba+Cbc"])
+def test_a_later_forward_pass_does_not_hide_such_a_change(order, change, reentrant):
+    actual = layer_gradients(order, checkpointed(reentrant), change=change)
+    assert_equal(actual, layer_gradients(order, change=change))
+
+
 def test_a_forward_pass_on_another_thread_is_not_taken_for_an_earlier_one():
     def run(wrap):
         layer = make_layer(selection_bias=True)

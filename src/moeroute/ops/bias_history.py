@@ -32,6 +32,24 @@ class _History:
         self.thread, self.version = get_ident(), -1
         self.updates: deque[_Update] = deque()
         self.recomputed_node: int | None = None
+        self.held: _Update | None = None
+        """The present values, and when a pass that may be checkpointed last used them. None if none has."""
+
+    def remember(self, update: _Update) -> None:
+        updates, self.held = self.updates, None
+        updates.append(update)
+        if len(updates) > KEPT_UPDATES + 1:
+            updates.popleft()
+        if len(updates) > KEPT_UPDATES:
+            updates[0] = updates[0]._replace(before=None)
+
+    def note_forward(self, bias: Tensor, version: int, logits: Tensor) -> None:
+        """Someone else's change, such as DDP's broadcast, shows only now."""
+        if self.held is not None and version != self.version:
+            self.remember(self.held._replace(next_node=max(self.held.next_node, _first_node_of_pass(logits))))
+        self.version, self.recomputed_node = version, None
+        if private.may_be_checkpointed():
+            self.held = _Update(private.next_node_number(), self.held.before if self.held else bias.detach().clone())
 
     def earlier_bias(self) -> Tensor | None:
         """The bias in the forward pass that is being recomputed, or None if it is as it was."""
@@ -42,11 +60,18 @@ class _History:
         return None if update is None else update.before
 
 
+def _first_node_of_pass(logits: Tensor) -> int:
+    """No node before this one can ask for this call again. A reentrant checkpoint's is made before its forward pass."""
+    if not private.is_in_function_forward():
+        return private.next_node_number()
+    return 0 if logits.grad_fn is None else private.node_number(logits.grad_fn) + 1
+
+
 _histories: dict[int, _History] = {}
 """By address, which a bias shares with its detached aliases."""
 
 
-def as_in_forward(bias: Tensor) -> Tensor:
+def as_in_forward(bias: Tensor, logits: Tensor) -> Tensor:
     """`bias`, or during a recomputation what it then held."""
     version, address = private.version_of(bias), bias.data_ptr()
     history = _histories.get(address)
@@ -55,7 +80,7 @@ def as_in_forward(bias: Tensor) -> Tensor:
             weakref.finalize(bias.untyped_storage(), _histories.pop, address, None)
         if history is None or history.thread != get_ident():
             history = _histories[address] = _History()
-        history.version, history.recomputed_node = version, None
+        history.note_forward(bias, version, logits)
         return bias
     if history is None:
         return bias
@@ -75,12 +100,7 @@ def add_and_remember(bias: Tensor, direction: Tensor, rate: float) -> None:
     if history is None or (history.thread, history.version) != (get_ident(), private.version_of(bias)):
         bias.add_(direction, alpha=rate)
         return
-    updates = history.updates
-    updates.append(_Update(private.next_node_number(), bias.clone()))
-    if len(updates) > KEPT_UPDATES + 1:
-        updates.popleft()
-    if len(updates) > KEPT_UPDATES:
-        updates[0] = updates[0]._replace(before=None)
+    history.remember(_Update(private.next_node_number(), bias.clone()))
     bias.add_(direction, alpha=rate)
     history.version = private.version_of(bias)
 

@@ -131,7 +131,7 @@ def check_extras(
     if replay is not None or bias is None:
         return None
     if not bias.is_contiguous() and not torch.compiler.is_compiling() and is_plain(bias):
-        bias = as_in_forward(bias)  # The operator will see only a copy.
+        bias = as_in_forward(bias, logits)  # The operator will see only a copy.
     return bias.detach() if bias.requires_grad else bias
 
 
@@ -192,7 +192,7 @@ def choose_experts(
         logits: Tensor, bias: Tensor | None, mask: Tensor | None, replay: Tensor | None, tokens: int
     ) -> tuple[Tensor, Tensor]:
         if bias is not None and is_real:  # Here, and not above the operator, so that compiled graphs do it too.
-            bias = as_in_forward(bias)
+            bias = as_in_forward(bias, logits)
         leading = tokens if is_matrix else logits.shape[:-1]
         weights, ids = new_weights(leading), new_ids(leading)
         launch(tokens, logits, bias, mask, replay, None, weights, ids, None)

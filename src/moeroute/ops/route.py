@@ -109,7 +109,7 @@ def _route(
         logits: Tensor, bias: Tensor | None, mask: Tensor | None, replay: Tensor | None, tokens: int, capacity: int
     ) -> _Results:
         if bias is not None and is_real:
-            bias = as_in_forward(bias)
+            bias = as_in_forward(bias, logits)
         weights, ids, plan = new_weights(tokens), new_ids(tokens), new_plan(tokens, capacity)
         launch(tokens, capacity, logits, bias, mask, replay, weights, ids, plan)
         return weights, ids, *plan
