@@ -145,6 +145,9 @@ def test_clipping_in_one_process_is_pytorchs():
         torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(theirs.parameters(), 0.1, norm_type))
         torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (ours, theirs)))
     assert clip_grad_norm_([], 1) == 0
+    ours.layers[0].down_proj.grad[0] = math.inf
+    with pytest.raises(RuntimeError, match="non-finite"):
+        clip_grad_norm_(ours.parameters(), 1, error_if_nonfinite=True)
     for arguments, message in [((ours, 1), "parameters"), (([], -1), "max_norm"), (([], 1, 0), "norm_type")]:
         with pytest.raises(ArgumentError, match=message):
             clip_grad_norm_(*arguments)
@@ -212,6 +215,18 @@ def copies_that_nothing_averages():
 
 def test_a_wrapper_over_other_ranks_than_the_experts_raises(ranks):
     ranks.run(4, copies_that_nothing_averages)
+
+
+def wrapped_too_soon():
+    layer = make_layer(7)
+    wrapped = DistributedDataParallel(layer)  # It would wait for the whole experts' gradients, and average none.
+    shard_experts(layer, mesh_of(2, 2))
+    with pytest.raises(ArgumentError, match=r"DDP holds experts .* build it after sharding"):
+        wrapped(batch(5)[0])
+
+
+def test_ddp_built_before_sharding_raises(ranks):
+    ranks.run(4, wrapped_too_soon)
 
 
 def seeded_apart(mode):

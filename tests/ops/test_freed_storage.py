@@ -94,6 +94,18 @@ def test_every_tensor_of_every_call(inputs, layout):
             assert "freed" in message, (function.__name__, position)
 
 
+def test_a_negative_or_conjugate_view(inputs):
+    plan, values = moeroute.make_plan(inputs.integers(0, 8, 3, 2), 8), inputs.normal(3, 16).cfloat()
+    conjugate, negative = values.conj(), values.conj().imag
+    values.untyped_storage().resize_(0)
+    with pytest.raises(ArgumentError, match="freed"):
+        moeroute.permute(conjugate, plan)
+    with pytest.raises(ArgumentError, match="freed"):
+        moeroute.gate(negative, 2)
+    with pytest.raises(ArgumentError, match="freed"):
+        ascend.npu_swiglu(negative, 1)
+
+
 def test_a_tensor_freed_between_forward_and_backward(inputs):
     logits = inputs.normal(3, 8).requires_grad_()
     loss = moeroute.gate(logits, 2).weights.sum()

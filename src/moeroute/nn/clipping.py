@@ -15,7 +15,9 @@ from moeroute.runtime.errors import invalid
 
 
 @torch.no_grad()
-def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+) -> Tensor:
     """PyTorch's, over any mix of plain, FSDP and expert parameters. Returns the norm that one process would.
 
     Every rank must call it. Plain gradients are taken to be the same on all, as they are under DDP.
@@ -43,6 +45,8 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
     zero = torch.zeros((), dtype=torch.promote_types(dtype, torch.float32), device=tensors[0].device)
     # Sorted, because a set of parameters has another order on each rank.
     total = _combined([_norm(*splits[names], norm_type, zero) for names in sorted(splits)], norm_type)
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(f"the gradients' total norm of order {norm_type} is non-finite, so they cannot be clipped")
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
     for _, grads in splits.values():
         for grad in grads:

@@ -20,6 +20,11 @@ replacements = WeakTensorKeyDictionary()
 _watches: WeakSet["StepWatch"] = WeakSet()
 
 
+def check_not_replaced(holder: str, parameters: Iterable[Tensor]) -> None:
+    if replacements and any(parameter.requires_grad and parameter in replacements for parameter in parameters):
+        raise ArgumentError(f"{holder} holds experts that shard_experts has since replaced: build it after sharding")
+
+
 class StepWatch:
     """Notices optimiser steps on one layer's experts."""
 
@@ -43,12 +48,8 @@ def _install() -> None:
 
 def _before_step(optimizer: Optimizer, *arguments: Any) -> None:
     for group in optimizer.param_groups:
-        parameters = group["params"]
-        if replacements and any(parameter.requires_grad and parameter in replacements for parameter in parameters):
-            raise ArgumentError(
-                "the optimiser holds experts that shard_experts has since replaced: build it after sharding"
-            )
-        held = set(map(id, parameters))
+        check_not_replaced("the optimiser", group["params"])
+        held = set(map(id, group["params"]))
         if watches := [watch for watch in _watches if not held.isdisjoint(watch.parameters)]:
             _check_not_mixed(group)
         for watch in watches:

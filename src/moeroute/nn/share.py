@@ -15,7 +15,7 @@ from moeroute.nn.agreement import DTYPES, Pass, Stage, Stamp, as_bits, checksum,
 from moeroute.nn.all_reduce import AllReduce
 from moeroute.nn.all_to_all import AllToAll
 from moeroute.nn.dispatcher import Dispatcher, ranks_of, with_backward
-from moeroute.nn.optimizers import StepWatch
+from moeroute.nn.optimizers import StepWatch, check_not_replaced
 from moeroute.ops.experts import apply_experts
 from moeroute.ops.projection import autocast_dtype
 from moeroute.ops.quantized import QuantizedWeight
@@ -162,8 +162,10 @@ class Share:
     def _training_pass(self, stamp: Stamp, projections: Sequence[Tensor]) -> Pass:
         if self._fsdp_ranks is not None:
             self.check_data_parallel("the experts", "FSDP", self._fsdp_ranks)
-        if (group := private.running_ddp_group()) is not None:
-            self.check_data_parallel("the experts", "DDP", frozenset(distributed.get_process_group_ranks(group)))
+        if (ddp := private.running_ddp()) is not None:
+            check_not_replaced("DDP", private.parameters_of_ddp(ddp))
+            ranks = frozenset(distributed.get_process_group_ranks(ddp.process_group))
+            self.check_data_parallel("the experts", "DDP", ranks)
         if self._copies:
             learning = [weight.detach().reshape(-1) for weight in projections if weight.requires_grad]
             sample = torch.cat([values[:: len(values) // _SAMPLED | 1] for values in learning]).view(-1, 1)

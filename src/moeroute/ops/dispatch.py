@@ -25,7 +25,7 @@ from moeroute.backends.selection import load, name_for
 from moeroute.ops.staging import staged
 from moeroute.runtime import private
 from moeroute.runtime.cache import forced, prepared
-from moeroute.runtime.checks import check_disjoint, needs_gradient, refuse_onnx_export
+from moeroute.runtime.checks import check_disjoint, check_readable, needs_gradient, refuse_onnx_export
 from moeroute.runtime.errors import BackendUnavailable
 from moeroute.runtime.loading import when_imported
 from moeroute.runtime.metadata import operands_of
@@ -108,8 +108,9 @@ class Operator(Generic[Spec, Metas, Arguments, Result]):
         """
         described: Sequence[Any] = metas
         run: Callable[..., Any]
-        if is_dynamo_compiling() or private.is_watched() or not all(m is None or m.is_plain for m in described):
-            run = functools.partial(self._dispatch, spec)
+        has_others = not is_dynamo_compiling() and not all(m is None or m.is_plain for m in described)
+        if has_others or is_dynamo_compiling() or private.is_watched():
+            run = functools.partial(self._check_and_dispatch if has_others else self._dispatch, spec)
             return run
         run = _deferred(functools.partial(self._launch, forced.backend, spec, described))
         if needs_gradient(*described):
@@ -143,6 +144,12 @@ class Operator(Generic[Spec, Metas, Arguments, Result]):
 
     def _differentiate(self, call: tuple[Callable[..., Any], Any, str | None], *arguments: Any) -> Any:
         return self._apply_directly(*arguments, call)  # Last, so that `needs_input_grad` starts with the tensors.
+
+    def _check_and_dispatch(self, spec: Any, *arguments: Any) -> Any:
+        """The dispatcher copies a negative or conjugate view before any kernel of ours can see that it is freed."""
+        for operand, tensor in zip(self._operands, arguments, strict=False):
+            check_readable(operand.name, tensor)
+        return self._dispatch(spec, *arguments)
 
     def _dispatch(self, spec: Any, *arguments: Any) -> Any:
         tensors, sizes = arguments[: self._inputs], arguments[len(self._operands) :]

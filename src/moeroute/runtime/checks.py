@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from moeroute.runtime.errors import MISSING_TENSOR, ArgumentError, invalid
 from moeroute.runtime.metadata import Meta
-from moeroute.runtime.private import is_plain
+from moeroute.runtime.private import has_memory
 
 Described = Tensor | Meta
 
@@ -174,7 +174,7 @@ def check_storage(name: str, tensor: Tensor) -> None:
 
 def check_readable(name: str, tensor: Tensor | None) -> None:
     """`check_storage` for above the operators, where a tensor may be traced, or a wrapper with no storage."""
-    if tensor is not None and not is_dynamo_compiling() and is_plain(tensor):
+    if tensor is not None and not is_dynamo_compiling() and has_memory(tensor):
         check_storage(name, tensor)
 
 

@@ -107,9 +107,14 @@ def is_watched() -> bool:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a tensor's values are simply what its memory holds."""
+    return has_memory(tensor) and not (tensor.is_neg() or tensor.is_conj())
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether its values come from its own storage, perhaps negated or conjugated as they are read."""
     if type(tensor) is not Tensor and type(tensor) is not Parameter:
         return False
-    return _has_storage(tensor) and not (_is_zero_tensor(tensor) or tensor.is_neg() or tensor.is_conj())
+    return _has_storage(tensor) and not _is_zero_tensor(tensor)
 
 
 def guard(tensors: Sequence[Tensor], sizes: Sequence[Sizes], strides: Sequence[Sizes]) -> Callable[..., bool]:
@@ -229,9 +234,14 @@ def hide_from_ddp(model: Module, names: set[str]) -> None:
     ignore(model, sorted(names.union(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))))
 
 
-def running_ddp_group() -> Any:
-    """The process group of the DistributedDataParallel whose forward pass this is, or None."""
-    return getattr(getattr(DistributedDataParallel, "_active_ddp_module", None), "process_group", None)
+def running_ddp() -> Any:
+    """The DistributedDataParallel whose forward pass this is, or None."""
+    return getattr(DistributedDataParallel, "_active_ddp_module", None)
+
+
+def parameters_of_ddp(ddp: Any) -> Sequence[Tensor]:
+    """Those that it found when it was built, and has waited for since."""
+    return getattr(ddp, "_module_parameters", ())
 
 
 def wrap_dtensor_handler(operator: Any, wrapper: Callable[..., Any]) -> None:
