@@ -8,7 +8,7 @@ from torch import Tensor
 from moeroute.backends.protocol import GateSpec
 from moeroute.ops.gate import gate_with_rows
 from moeroute.ops.permute import sort_and_scatter
-from moeroute.ops.unpermute import Maybe, TopK, sum_rows
+from moeroute.ops.unpermute import TopK, sum_rows
 from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     BOOL,
@@ -27,7 +27,7 @@ from moeroute.runtime.checks import (
     wrong_shape,
 )
 from moeroute.runtime.errors import invalid
-from moeroute.runtime.metadata import Flat, Rows, Slots
+from moeroute.runtime.metadata import Flat, Maybe, Rows, Slots
 
 MAX_GATE_K = 1024
 MAX_WEIGHTED_K = 512

@@ -17,13 +17,13 @@ from moeroute.ascend.cann import (
 )
 from moeroute.backends.selection import use_backend
 from moeroute.ops.staging import conversion
-from moeroute.ops.unpermute import Maybe, TopK, sum_rows
+from moeroute.ops.unpermute import TopK, sum_rows
 from moeroute.runtime import private
 from moeroute.runtime.cache import forced
 from moeroute.runtime.checks import check_disjoint, needs_gradient, refuse_jit_trace
 from moeroute.runtime.errors import invalid
 from moeroute.runtime.memory import allocator
-from moeroute.runtime.metadata import Layout, describe
+from moeroute.runtime.metadata import Layout, Maybe, describe
 from moeroute.runtime.private import has_listener
 
 _LAYOUTS = (Layout.ROWS, Layout.SLOTS, Layout.SLOTS, Layout.ROWS)

@@ -10,7 +10,6 @@ from moeroute.ascend.cann import check_gate_sizes, check_softmax_gate, moe_gatin
 from moeroute.ascend.options import optional_flag, optional_int
 from moeroute.backends.protocol import RENORMALIZE_EPSILON
 from moeroute.ops.gate import check_extras, check_gate, choose_experts
-from moeroute.ops.unpermute import Maybe
 from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     FLOATING,
@@ -23,7 +22,7 @@ from moeroute.runtime.checks import (
     wrong_shape,
 )
 from moeroute.runtime.errors import invalid
-from moeroute.runtime.metadata import Fixed, Flat, Rows
+from moeroute.runtime.metadata import Fixed, Flat, Maybe, Rows
 
 _Results = tuple[Tensor, Tensor, Tensor]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from moeroute.ascend.options import optional_int, refuse_unserved
 from moeroute.ops.grouped import Grouping, as_offsets, grouped_matmul, grouped_outer
 from moeroute.ops.linear import linear
-from moeroute.ops.projection import Maybe, autocast_dtype, cast, needs_cast
+from moeroute.ops.projection import autocast_dtype, cast, needs_cast
 from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     FLOATING,
@@ -27,7 +27,7 @@ from moeroute.runtime.checks import (
     wrong_shape,
 )
 from moeroute.runtime.errors import INVALID_ARGUMENT, MISSING_TENSOR, ArgumentError, invalid
-from moeroute.runtime.metadata import Fixed, Rows, Strided
+from moeroute.runtime.metadata import Fixed, Maybe, Rows, Strided
 
 Tensors = Sequence[Tensor]
 _GroupList = Tensor | Sequence[int]

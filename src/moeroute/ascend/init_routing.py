@@ -13,7 +13,7 @@ from moeroute.ops.dispatch import NO_OPTIONS
 from moeroute.ops.permute import scatter_rows
 from moeroute.ops.plan import check_plan_sizes, count_ids, sort_by_expert, sort_slots
 from moeroute.ops.projection import cast
-from moeroute.ops.unpermute import Maybe, TopK
+from moeroute.ops.unpermute import TopK
 from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     FLOATING,
@@ -28,7 +28,7 @@ from moeroute.runtime.checks import (
     wrong_shape,
 )
 from moeroute.runtime.errors import invalid
-from moeroute.runtime.metadata import Flat, Rows, Slots
+from moeroute.runtime.metadata import Flat, Maybe, Rows, Slots
 
 _Results = tuple[Tensor, Tensor, Tensor, Tensor]
 _COPY, _STATIC, _DYNAMIC = -1, 0, 1  # quant_mode

@@ -15,7 +15,7 @@ from moeroute.ascend.options import optional_int
 from moeroute.ops.dispatch import NO_OPTIONS
 from moeroute.ops.permute import scatter_rows, sort_and_scatter
 from moeroute.ops.plan import count_ids, sort_slots
-from moeroute.ops.unpermute import Maybe, TopK, sum_rows, sum_rows_with_addends
+from moeroute.ops.unpermute import TopK, sum_rows, sum_rows_with_addends
 from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     FLOATING,
@@ -30,7 +30,7 @@ from moeroute.runtime.checks import (
     dtype_of,
     wrong_shape,
 )
-from moeroute.runtime.metadata import Fixed, Rows, Slots
+from moeroute.runtime.metadata import Fixed, Maybe, Rows, Slots
 
 
 def npu_moe_token_permute(

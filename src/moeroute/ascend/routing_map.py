@@ -11,7 +11,7 @@ from moeroute.ops.dispatch import NO_OPTIONS
 from moeroute.ops.permute_by_map import MapSpec, permute_by_map, unpermute_padded
 from moeroute.ops.projection import cast
 from moeroute.ops.routing_map import check_map, choice_from_map
-from moeroute.ops.unpermute import Maybe, TopK, sum_rows
+from moeroute.ops.unpermute import TopK, sum_rows
 from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
     FLOATING,
@@ -27,7 +27,7 @@ from moeroute.runtime.checks import (
     wrong_shape,
 )
 from moeroute.runtime.errors import invalid
-from moeroute.runtime.metadata import Rows, Slots
+from moeroute.runtime.metadata import Maybe, Rows, Slots
 
 _Permuted = tuple[Tensor, Maybe, Tensor]
 

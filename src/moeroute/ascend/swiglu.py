@@ -8,12 +8,12 @@ from torch import Tensor
 
 from moeroute.ascend.options import optional_flag, optional_int
 from moeroute.backends.protocol import Activation
-from moeroute.ops.activate import Maybe, activate
-from moeroute.ops.activation import ClampedSwiGLU, activation_spec
+from moeroute.ops.activate import activate
+from moeroute.ops.activation import ClampedSwiGLU, activation_spec, check_limit
 from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import FLOATING, INTEGER, check_number, check_readable, check_tensor, wrong_shape
 from moeroute.runtime.errors import invalid
-from moeroute.runtime.metadata import Flat, Rows
+from moeroute.runtime.metadata import Flat, Maybe, Rows
 
 
 def npu_swiglu(self: Tensor, dim: int | None = -1) -> Tensor:
@@ -46,9 +46,7 @@ def npu_clipped_swiglu(
 @prepared
 def _prepare_clipped(options: tuple[Any, ...], x: Rows, sizes: Flat | None) -> Callable[[Tensor, Maybe], Tensor]:
     dim, limit, alpha, shift, interleaved = options
-    if not (isinstance(limit, float) and limit == math.inf) and check_number("limit", limit) <= 0:
-        raise invalid("limit", "positive", limit)
-    clamped = ClampedSwiGLU(limit, check_number("alpha", alpha), check_number("bias", shift))
+    clamped = ClampedSwiGLU(check_limit("limit", limit), check_number("alpha", alpha), check_number("bias", shift))
     return _along("x", dim, activation_spec(clamped, True, optional_flag("interleaved", interleaved, True)), x, sizes)
 
 

@@ -1,9 +1,8 @@
 """Switching a whole model to moeroute and back."""
 
 import copy
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,13 +12,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from moeroute.hf import dense, llama4, mixins, private, quantizing, routers
 from moeroute.hf.checkpoints import torchao
 from moeroute.hf.experts import NAME, is_experts, projection_names
+from moeroute.hf.layers import block_of, check_model, routers_in
 from moeroute.hf.tracing import Unrecognised
 from moeroute.hf.transposed import packed_matrices
 from moeroute.runtime.checks import FLOATING
-from moeroute.runtime.errors import ArgumentError, invalid
-from moeroute.runtime.private import WRAPPED_MODULES
+from moeroute.runtime.errors import ArgumentError
 
-_WRAPPED = re.compile(rf"(\.({'|'.join([*private.WRAPPED_BY_PEFT, *WRAPPED_MODULES])}))+$")
 _PREVIOUS = "_experts_implementation_before_moeroute"  # On modules, since a config's attributes are saved.
 
 
@@ -125,11 +123,6 @@ def _experts_of(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, nn.Mo
     return selectable, batched
 
 
-def check_model(model: Any) -> None:
-    if not isinstance(model, nn.Module) or not any(isinstance(module, PreTrainedModel) for module in model.modules()):
-        raise invalid("model", "a transformers model, or a module that holds one", type(model).__name__)
-
-
 def _check_experts(model: nn.Module, experts: dict[str, nn.Module]) -> None:
     refusal = f"moeroute cannot serve this {type(model).__name__}"
     if not experts:
@@ -184,20 +177,3 @@ def _copy_configs(model: nn.Module) -> None:
 
 def _block_names(experts: Iterable[str]) -> Iterable[str]:
     return dict.fromkeys(block_of(name) for name in experts if name)
-
-
-def block_of(experts_name: str) -> str:
-    return unwrapped_name(experts_name).rpartition(".")[0]
-
-
-def unwrapped_name(name: str) -> str:
-    return _WRAPPED.sub("", name)
-
-
-def routers_in(block: nn.Module, block_name: str) -> Iterator[tuple[str, nn.Module]]:
-    """Names only nominate a module. Its trace decides."""
-    for name, child in block.named_children():
-        for router in map(private.unadapted, private.versions_of(child)):
-            if name in ("gate", "router") or type(router).__name__.endswith("Router"):
-                path = next(path for path, module in child.named_modules(prefix=name) if module is router)
-                yield f"{block_name}.{path}".removeprefix("."), router

@@ -177,10 +177,7 @@ class _Recorder:
             return [("zeros", tuple(output.shape[1:]))]
         if name == "full_like":
             return [("full", tuple(output.shape[1:]), terms[1])]
-        if name == "detach" and terms[0][0] in (
-            "zeros",
-            "full",
-        ):  # PyTorch's own, on the way out of a factory function.
+        if name == "detach" and terms[0][0] in ("zeros", "full"):  # PyTorch's own, as a factory function returns.
             return [terms[0]]
         if name == "permute" and terms[1] == (1, 0):
             return [("t", terms[0])]

@@ -9,9 +9,7 @@ from torch import Tensor
 from moeroute.backends.protocol import Activation, ActivationBackwardSpec, Backend
 from moeroute.ops.dispatch import Derivative, operator
 from moeroute.runtime.checks import check_storage
-from moeroute.runtime.metadata import Flat, Meta, Rows
-
-Maybe = Tensor | None
+from moeroute.runtime.metadata import Flat, Maybe, Meta, Rows
 
 
 def _save_rows(ctx: Any, tensors: Sequence[Maybe], _: Tensor) -> None:

@@ -19,6 +19,12 @@ class ClampedSwiGLU(NamedTuple):
     shift: float = 0.0
 
 
+def check_limit(name: str, limit: Any) -> float:
+    if not (isinstance(limit, float) and limit == math.inf) and check_number(name, limit) <= 0:
+        raise invalid(name, "positive", limit)
+    return float(limit)
+
+
 def activation_spec(activation: Any, gated: bool = True, interleaved: bool = False) -> Activation:
     """Validate the options of `apply_experts`."""
     gated, interleaved = check_flag("gated", gated), check_flag("interleaved", interleaved)
@@ -27,10 +33,9 @@ def activation_spec(activation: Any, gated: bool = True, interleaved: bool = Fal
     gate = "interleaved" if interleaved else "halves" if gated else "none"
     if isinstance(activation, ClampedSwiGLU):
         limit, alpha, shift = activation
-        if not (isinstance(limit, float) and limit == math.inf) and check_number("activation.limit", limit) <= 0:
-            raise invalid("activation.limit", "positive", limit)
+        limit = check_limit("activation.limit", limit)
         alpha, shift = check_number("activation.alpha", alpha), check_number("activation.shift", shift)
-        return Activation(CLAMPED, gate, float(limit), alpha, shift)
+        return Activation(CLAMPED, gate, limit, alpha, shift)
     if not isinstance(activation, str) or activation not in ACTIVATIONS:
         raise invalid("activation", f"one of {', '.join(map(repr, ACTIVATIONS))}, or a ClampedSwiGLU", repr(activation))
     return Activation(ACTIVATIONS[ACTIVATIONS.index(activation)], gate)  # It may be a member of an enum.

@@ -29,10 +29,9 @@ from moeroute.runtime.checks import (
     wrong_shape,
 )
 from moeroute.runtime.errors import invalid
-from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots
+from moeroute.runtime.metadata import Fixed, Flat, Maybe, Rows, Slots
 from moeroute.runtime.private import is_plain
 
-Maybe = Tensor | None
 _REAL = Dtypes(FLOATING.members | INTEGER.members, "of an integer or floating type")
 
 

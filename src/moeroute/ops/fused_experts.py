@@ -13,9 +13,7 @@ from moeroute.ops.plan import slot_planner, sort_by_expert
 from moeroute.ops.products import ProjectionBackward, Runs, Side, projection_flops, projection_launch
 from moeroute.ops.projection import ProjectionSpec
 from moeroute.runtime.checks import MAX_INDEX
-from moeroute.runtime.metadata import Fixed, Flat, Meta, Rows, Slots, Strided, contiguous
-
-Maybe = Tensor | None
+from moeroute.runtime.metadata import Fixed, Flat, Maybe, Meta, Rows, Slots, Strided, contiguous
 
 
 class ExpertsSpec(NamedTuple):

@@ -7,10 +7,10 @@ from torch import Tensor, int32
 
 from moeroute.backends.protocol import Backend, GemmSpec, OuterSpec
 from moeroute.ops.dispatch import Derivative, operator
-from moeroute.ops.products import Maybe, ProjectionBackward, Runs, Side, projection_flops, projection_launch
+from moeroute.ops.products import ProjectionBackward, Runs, Side, projection_flops, projection_launch
 from moeroute.ops.projection import PLAIN
 from moeroute.runtime.checks import check_readable
-from moeroute.runtime.metadata import Fixed, Meta, Rows, Strided
+from moeroute.runtime.metadata import Fixed, Maybe, Meta, Rows, Strided
 
 
 class Grouping(NamedTuple):

@@ -11,9 +11,9 @@ from moeroute.ops.dispatch import Derivative, NoOptions, operator
 from moeroute.ops.permute import tokens_gradient
 from moeroute.ops.plan import slot_planner
 from moeroute.ops.routing_map import Width, map_reader, spread
-from moeroute.ops.unpermute import Maybe, TopK, both_gradients, sum_rows, unpermute_backward
+from moeroute.ops.unpermute import TopK, both_gradients, sum_rows, unpermute_backward
 from moeroute.runtime.checks import MAX_INDEX, check_readable
-from moeroute.runtime.metadata import Rows, Slots, contiguous
+from moeroute.runtime.metadata import Maybe, Rows, Slots, contiguous
 
 _Permuted = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 

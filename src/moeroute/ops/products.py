@@ -8,9 +8,8 @@ from torch import Tensor
 from moeroute.backends.protocol import Backend, GemmInputs, GemmLaunch, GemmSpec, OuterSpec
 from moeroute.ops.dispatch import operator
 from moeroute.ops.projection import ProjectionSpec
-from moeroute.runtime.metadata import Fixed, Flat, Meta, Rows, Slots, Strided, contiguous
+from moeroute.runtime.metadata import Fixed, Flat, Maybe, Meta, Rows, Slots, Strided, contiguous
 
-Maybe = Tensor | None
 ProjectionLaunch = Callable[[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe], Tensor]
 """A `GemmLaunch` that takes LoRA's `a` in the place of the low-rank rows."""
 

@@ -20,9 +20,7 @@ from moeroute.runtime.checks import (
     wrong_shape,
 )
 from moeroute.runtime.errors import invalid
-from moeroute.runtime.metadata import Meta
-
-Maybe = Tensor | None
+from moeroute.runtime.metadata import Maybe, Meta
 
 
 class LoRA(NamedTuple):

@@ -10,7 +10,7 @@ from moeroute.backends.protocol import Backend
 from moeroute.ops.dispatch import Derivative, operator
 from moeroute.ops.gate import Choice
 from moeroute.ops.projection import cast
-from moeroute.ops.unpermute import Maybe, TopK
+from moeroute.ops.unpermute import TopK
 from moeroute.runtime.cache import maker, prepared
 from moeroute.runtime.checks import (
     BOOL,
@@ -24,7 +24,7 @@ from moeroute.runtime.checks import (
     check_matrix,
     wrong_shape,
 )
-from moeroute.runtime.metadata import Meta, Rows, Slots
+from moeroute.runtime.metadata import Maybe, Meta, Rows, Slots
 
 _MAP_TYPES = Dtypes(BOOL.members | INTEGER.members | FLOATING.members, "bool, or of an integer or floating type")
 

@@ -18,9 +18,7 @@ from moeroute.runtime.checks import (
     check_tensor,
     wrong_shape,
 )
-from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots
-
-Maybe = Tensor | None
+from moeroute.runtime.metadata import Fixed, Flat, Maybe, Rows, Slots
 
 
 class TopK(NamedTuple):

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from moeroute.runtime import private
 
+Maybe = Tensor | None
+
 
 class Varying:
     """A size that differs between the calls that one preparation serves. It can be printed, and nothing else."""
@@ -117,9 +119,8 @@ def known(sizes: tuple[int, ...]) -> tuple[int | None, ...]:
 def contiguous(device: torch.device, dtype: torch.dtype, *trailing: int) -> Meta:
     """Of a tensor [T, *trailing] that one launch makes and another takes."""
     rows: Any = Varying()
-    return Meta(
-        dtype, device, (rows, *trailing), contiguous_strides.__wrapped__((1, *trailing))
-    )  # Sizes may be symbolic.
+    strides = contiguous_strides.__wrapped__((1, *trailing))  # Not cached: sizes may be symbolic.
+    return Meta(dtype, device, (rows, *trailing), strides)
 
 
 @functools.lru_cache(maxsize=256)
