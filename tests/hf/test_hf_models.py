@@ -241,6 +241,30 @@ def test_a_wrapped_model_on_the_meta_device():
     assert report.patched == [f"inner.model.layers.{layer}.mlp.gate" for layer in range(2)]
 
 
+@pytest.mark.parametrize("is_patched_first", [True, False])
+@pytest.mark.parametrize(
+    ("family", "path"), [("mixtral", "mlp.gate"), ("mixtral", "self_attn.q_proj"), ("llama4_text", "feed_forward")]
+)
+def test_a_forward_that_is_replaced_for_a_whole_class_is_honoured(monkeypatch, family, path, is_patched_first):
+    plain, model = tiny_model(family), tiny_model(family)
+    kind = type(plain.model.layers[0].get_submodule(path))
+    own = kind.forward
+    if is_patched_first:
+        hf.patch(model)
+    monkeypatch.setattr(kind, "forward", lambda self, x: own(self, 2 * x))
+    if not is_patched_first:
+        hf.patch(model)
+    torch.testing.assert_close(model(prompt()).logits, plain(prompt()).logits)
+
+
+def test_a_backward_hook_on_an_activation_is_called():
+    plain, model = tiny_model("mixtral"), tiny_model("mixtral")
+    hf.patch(model)
+    for each in plain, model:
+        each.model.layers[0].mlp.experts.act_fn.register_full_backward_hook(lambda _, grads, __: (-grads[0],))
+    torch.testing.assert_close(output_and_gradients(model), output_and_gradients(plain), rtol=1e-3, atol=1e-3)
+
+
 def test_the_report_reads_well():
     assert str(hf.patch(tiny_model("phimoe"))) == (
         "moeroute runs 2 experts modules, 9 dense layers and 0 of 2 routers.\n"

@@ -12,7 +12,7 @@ from moeroute.runtime.private import parameter_of
 
 class Dense(mixins.Mixin):
     def forward(self, input: Tensor) -> Tensor:
-        if "_recipe" not in self.__dict__:
+        if mixins.recipe_of(self) is None:
             return mixins.own_forward(self, input)
         return linear(input, parameter_of(self, "weight"), parameter_of(self, "bias"))
 
@@ -23,6 +23,8 @@ def servable(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def plain_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """An adapter's own layers are left out: some only hold a weight, and are never called."""
+    if getattr(getattr(nn.Linear.forward, "__code__", None), "co_qualname", None) != "Linear.forward":
+        return  # It has been replaced for the whole class.
     adapters = {
         layer
         for module in model.modules()

@@ -44,7 +44,7 @@ class SparseBlock(mixins.Mixin):
     """Makes k rows a token, not E. Its own forward serves while a hook could tell the difference."""
 
     def forward(self, hidden_states: Tensor) -> Any:
-        router_class, k = self.__dict__.get("_recipe", (None, None))
+        router_class, k = mixins.recipe_of(self) or (None, None)
         router, experts = submodule_of(self, "router"), submodule_of(self, "experts")
         scorer = _unhooked(router)
         if type(scorer) is not router_class or scorer.top_k != k or not reaches_us(_unhooked(experts)):
@@ -63,7 +63,7 @@ def reaches_us(module: Any) -> bool:
 
 
 def _activation(experts: Any) -> str | None:
-    return activation_name(submodule_of(experts, "act_fn")) if "_recipe" in experts.__dict__ else None
+    return None if mixins.recipe_of(experts) is None else activation_name(submodule_of(experts, "act_fn"))
 
 
 def _unhooked(module: Any) -> Any:

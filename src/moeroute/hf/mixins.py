@@ -16,23 +16,31 @@ class Mixin(nn.Module):
     """The module keeps its class as a base, and that class's name: transformers and PEFT find modules by both.
 
     Its `_recipe` is what the new forward needs to know. A module without one has been restored, though another library
-    may have kept the method or subclassed the class since, and must run its own forward.
+    may have kept the method or subclassed the class since.
     """
 
     _mixin: type
-    _original_class: type
+    _original_class: Any
+    _original_forward: Any
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return new_mixed, (self._mixin, self._original_class), self.__getstate__()  # Pickle cannot name a made class.
 
 
-def new_mixed(mixin: type, original: type) -> Any:
-    return object.__new__(_mixed_class(mixin, original))
+def new_mixed(mixin: type, original: Any) -> Any:
+    return object.__new__(_mixed_class(mixin, original, original.forward))
 
 
 @functools.cache
-def _mixed_class(mixin: Any, original: Any) -> Any:
-    return type(original.__name__, (mixin, original), {"_mixin": mixin, "_original_class": original})
+def _mixed_class(mixin: Any, original: Any, forward: Any) -> Any:
+    members = {"_mixin": mixin, "_original_class": original, "_original_forward": forward}
+    return type(original.__name__, (mixin, original), members)
+
+
+def recipe_of(module: Mixin) -> Any:
+    """None if the module must run its own forward: it has been restored, or its class has been given another."""
+    kind = type(module)
+    return getattr(module, "_recipe", None) if kind._original_class.forward is kind._original_forward else None
 
 
 def original_class(module: nn.Module) -> Any:
@@ -52,13 +60,13 @@ def runs_its_class(module: nn.Module) -> bool:
 def mix_in(module: Any, mixin: Any, recipe: Any = ()) -> None:
     module._recipe = recipe
     if not isinstance(module, mixin):
-        _change_class(module, _mixed_class(mixin, module.__class__))
+        _change_class(module, _mixed_class(mixin, module.__class__, module.__class__.forward))
 
 
 def restore(module: nn.Module) -> None:
     if isinstance(module, Mixin):
         vars(module).pop("_recipe", None)
-        if type(module) is _mixed_class(module._mixin, module._original_class):  # A parametrization is a subclass.
+        if "_mixin" in vars(type(module)):  # A parametrization is a subclass.
             _change_class(module, module._original_class)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from moeroute.hf import taps
+from moeroute.hf import mixins, taps
 from moeroute.hf.formula import read_recipe
 from moeroute.hf.layers import Layer, moe_layers
 from moeroute.hf.routers import FusedRouter
@@ -57,7 +57,7 @@ def _is_replaced(layer: Layer) -> bool:
 
 
 def _recipe(router: nn.Module) -> Any:
-    return vars(router).get("_recipe") if isinstance(router, FusedRouter) else None
+    return mixins.recipe_of(router) if isinstance(router, FusedRouter) else None
 
 
 def _refuse(layer: Layer, way_out: str) -> NoReturn:

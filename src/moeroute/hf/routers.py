@@ -17,9 +17,10 @@ from moeroute.runtime.private import parameter_of
 
 class FusedRouter(mixins.Mixin):
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        recipe: Recipe | None = getattr(self, "_recipe", None)
+        recipe: Recipe | None = mixins.recipe_of(self)
+        given = None if (tap := tap_of(self)) is None else tap.given(self)
         if recipe is None:
-            return mixins.own_forward(self, hidden_states, *args, **kwargs)
+            return self._run_own(given, hidden_states, *args, **kwargs)
         formula, float32_logits, float32_weights, flattens, arguments, settings = recipe
         weight_name, logit_bias, bias_name, k, scoring, renormalize, scale, groups, order = formula
         weight, shape = parameter_of(self, weight_name), hidden_states.shape
@@ -34,11 +35,8 @@ class FusedRouter(mixins.Mixin):
         for name, value in settings:
             if getattr(self, name) != value:
                 as_traced = False
-        given = None if (tap := tap_of(self)) is None else tap.given(self)
         if not as_traced:
-            if given is not None:
-                raise ArgumentError("replay_routing cannot reach a router that has changed since patch: patch again")
-            return mixins.own_forward(self, hidden_states, *args, **kwargs)
+            return self._run_own(given, hidden_states, *args, **kwargs)
 
         tokens = hidden_states if len(shape) == 2 else hidden_states.reshape(-1, shape[-1])
         logits = router_logits(tokens, weight)
@@ -63,6 +61,11 @@ class FusedRouter(mixins.Mixin):
         )
         results = (logits if float32_logits else logits.to(tokens.dtype), weights, ids.long())
         return results[order[0]], results[order[1]], results[order[2]]
+
+    def _run_own(self, given: Given | None, /, *args: Any, **kwargs: Any) -> Any:
+        if given is not None:
+            raise ArgumentError("replay_routing cannot reach a router that has changed since patch: patch again")
+        return mixins.own_forward(self, *args, **kwargs)
 
 
 def _replayed_ids(given: Given, logits: Tensor, formula: Formula, bias: Tensor | None) -> Tensor:

@@ -29,10 +29,11 @@ class Span(NamedTuple):
         """Bool [batch or 1, positions]. For a static cache `generate` has made the mask square already."""
         mask, length = self.attention_mask, self.end - self.start
         if isinstance(mask, Mapping):
-            kinds = sorted(mask, key=lambda kind: kind != "full_attention")
-            kind, mask = next(((kind, mask[kind]) for kind in kinds if mask[kind] is not None), (None, None))
-            if kind in _COUNTING and len(mask.shape) == 2:
-                return mask[:, -length - 1 :].diff() == 0
+            kinds = (kind for kind in mask if mask[kind] is not None)
+            kind = min(kinds, key=lambda kind: kind != "full_attention", default=None)
+            if kind in _COUNTING and len(mask[kind].shape) == 2:
+                return mask[kind][:, -length - 1 :].diff() == 0
+            mask = mask.get(kind)
         if mask is None:
             return None
         if len(mask.shape) not in (2, 4) or mask.shape[-1] < length:

@@ -184,7 +184,9 @@ def _require(name: str, purpose: str) -> Any:
 
 
 def may_have_forward_hooks(module: Module) -> bool:
-    return bool(getattr(module, "_forward_hooks", True) or getattr(module, "_forward_pre_hooks", True))
+    """Or backward ones, which a forward pass sets up. This is `hooks_of` for where every call asks."""
+    forward = getattr(module, "_forward_hooks", True) or getattr(module, "_forward_pre_hooks", True)
+    return bool(forward or getattr(module, "_backward_hooks", True) or getattr(module, "_backward_pre_hooks", True))
 
 
 def hooks_of(module: Module) -> list[Any]:
