@@ -229,6 +229,21 @@ def test_ddp_built_before_sharding_raises(ranks):
     ranks.run(4, wrapped_too_soon)
 
 
+def seeded_alike():
+    layer = shard_experts(make_layer(8), mesh_of(2, 2))
+    for initialise in (nn.init.normal_, nn.init.kaiming_uniform_, nn.init.trunc_normal_):
+        torch.manual_seed(0)
+        before = layer.down_proj.full_tensor()
+        drawn = initialise(layer.down_proj).full_tensor()
+        assert len(drawn.unique(dim=0)) == 8 and not torch.equal(drawn, before)
+        layer(batch(5)[0])  # The copies agree.
+    assert nn.init.normal_(layer.gate_up_proj.data, 3, std=0.01).full_tensor().sub(3).abs().max() < 0.1
+
+
+def test_pytorchs_initialisers_give_each_share_its_own_experts(ranks):
+    ranks.run(4, seeded_alike)
+
+
 def seeded_apart(mode):
     def fresh(mesh, seed):
         layer = shard_experts(

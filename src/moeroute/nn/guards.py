@@ -25,7 +25,7 @@ def guard(experts: DTensor) -> None:
 
 def guard_entry(entry: Any) -> None:
     """safetensors, and so Accelerate, asks for the `storage` of an entry in a state that has no address."""
-    if _is_a_part(entry):  # Any other can be pickled, and would take this along.
+    if is_a_part(entry):  # Any other can be pickled, and would take this along.
         entry.storage = refuse_to_save
 
 
@@ -41,13 +41,13 @@ def _is_guarded(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) and _kind(tensor) in _kinds
 
 
-def _is_a_part(tensor: DTensor) -> bool:
+def is_a_part(tensor: DTensor) -> bool:
     return _is_guarded(tensor) and tensor.device_mesh.size(-1) > 1
 
 
 @functools.cache
 def _install() -> None:
-    copyreg.pickle(DTensor, lambda tensor: refuse_to_save() if _is_a_part(tensor) else _reduce(tensor))
+    copyreg.pickle(DTensor, lambda tensor: refuse_to_save() if is_a_part(tensor) else _reduce(tensor))
     ForkingPickler.register(DTensor, _reduce)  # An asynchronous checkpoint hands each share to a process of its own.
     private.check_parameters_of(fsdp=_check_fsdp, ddp=_check_ddp, clipping=_check_clipping)
 

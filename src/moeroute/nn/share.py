@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from moeroute.nn import guards
+from moeroute.nn import drawing, guards
 from moeroute.nn.agreement import DTYPES, Pass, Stage, Stamp, as_bits, checksum, gather
 from moeroute.nn.all_reduce import AllReduce
 from moeroute.nn.all_to_all import AllToAll
@@ -43,6 +43,7 @@ class Share:
         """For each quantised projection, one of no experts. The parameter holds only the bytes."""
         self._fsdp_ranks: frozenset[int] | None = None
         self._steps, self._deep_copies = StepWatch(), 0
+        drawing.install()
 
     def __repr__(self) -> str:
         return f"<{self.mode}: {self.experts} at {self.mesh.get_coordinate()} of a mesh {list(self.mesh.shape)}>"
