@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import distributed, nn
 from torch.distributed import get_rank
 from torch.distributed.device_mesh import init_device_mesh
@@ -146,7 +147,7 @@ def test_an_optimiser_trains_the_experts_or_raises(ranks):
     ranks.run(2, optimisers_that_would_miss_the_experts)
 
 
-def one_rank_saves():
+def one_rank_saves(folder):
     layer = shard_experts(make_layer())
     layer(batch(5)[0]).sum().backward()
     (optimizer := torch.optim.Adam(layer.parameters())).step()
@@ -156,13 +157,16 @@ def one_rank_saves():
         for save in (torch.save, pickle.dump):
             with pytest.raises(ArgumentError, match=r"only its share: save with torch\.distributed\.checkpoint"):
                 save(value, io.BytesIO())
+    with pytest.raises(ArgumentError, match="only its share"):
+        dcp.save({"model": state}, checkpoint_id=folder, no_dist=True)
+    assert not any(folder.iterdir())
     handed_over = pickle.loads(ForkingPickler.dumps(state))  # As to an asynchronous checkpoint's process.
     assert torch.equal(handed_over["down_proj"].to_local(), state["down_proj"].to_local())
     torch.save(distribute_tensor(torch.ones(4, 2), layer.share.mesh, [Shard(0)]), io.BytesIO())
 
 
-def test_one_ranks_share_cannot_be_saved_as_the_whole(ranks):
-    ranks.run(2, one_rank_saves)
+def test_one_ranks_share_cannot_be_saved_as_the_whole(ranks, tmp_path):
+    ranks.run(2, one_rank_saves, tmp_path)
 
 
 def with_accelerate(folder):

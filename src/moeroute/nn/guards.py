@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from moeroute.nn.dispatcher import ranks_of
 from moeroute.runtime import private
 from moeroute.runtime.errors import ArgumentError
+from moeroute.runtime.loading import when_imported
 
 WAYS_TO_SAVE = "save with torch.distributed.checkpoint, or gather with get_model_state_dict and full_state_dict=True"
 _kinds: set[tuple[Any, ...]] = set()
@@ -50,10 +51,16 @@ def _install() -> None:
     copyreg.pickle(DTensor, lambda tensor: refuse_to_save() if is_a_part(tensor) else _reduce(tensor))
     ForkingPickler.register(DTensor, _reduce)  # An asynchronous checkpoint hands each share to a process of its own.
     private.check_parameters_of(fsdp=_check_fsdp, ddp=_check_ddp, clipping=_check_clipping)
+    when_imported("torch.distributed.checkpoint", lambda _: private.check_lone_saves(_check_whole))
 
 
 def _reduce(tensor: DTensor) -> Any:
     return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+
+
+def _check_whole(values: list[Any]) -> None:
+    if any(map(is_a_part, values)):
+        refuse_to_save()
 
 
 def _check_fsdp(parameter: Tensor) -> None:

@@ -260,14 +260,27 @@ def check_parameters_of(fsdp: Callable[..., None], ddp: Callable[..., None], cli
     _check_argument("torch.nn.utils.clip_grad", "_get_total_norm", 0, clipping)
 
 
+def check_lone_saves(check: Callable[[list[Any]], None]) -> None:
+    """Have it see first the values that torch.distributed.checkpoint is about to save without the other ranks."""
+
+    def look(*_: Any, state_dict: Any = None, no_dist: bool = False, **others: Any) -> None:
+        if no_dist and (leaves := find("torch.utils._pytree:tree_leaves")) is not None:
+            check(leaves(state_dict))
+
+    _call_before("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict", look)
+
+
 def _check_argument(module: str, name: str, position: int, check: Callable[..., None]) -> None:
+    _call_before(module, name, lambda *given, **_: check(given[position]) if position < len(given) else None)
+
+
+def _call_before(module: str, name: str, look: Callable[..., None]) -> None:
     if (function := find(f"{module}:{name}")) is None:
         return
 
     @functools.wraps(function)
     def checked(*arguments: Any, **options: Any) -> Any:
-        if position < len(arguments):
-            check(arguments[position])
+        look(*arguments, **options)
         return function(*arguments, **options)
 
     setattr(sys.modules[module], name, checked)
