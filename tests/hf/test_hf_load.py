@@ -298,6 +298,14 @@ FAULTS = [
     (int4_checkpoint, lambda c: quantization(c).update(sparsity_config={"format": "sparse-bitmask"}), "sparse"),
     (int4_checkpoint, lambda c: quantization(c).update(transform_config={"config_groups": {"u": {}}}), "rotations"),
     (lambda: compress(Checkpoint(), EXPERTS, "pack-quantized", group_size=16), lambda c: None, "must cover 32 inputs"),
+    (int4_checkpoint, lambda c: weights_config(c).update(group_size=32.0), "damaged scheme"),
+    (int4_checkpoint, lambda c: quantization(c)["config_groups"]["group_0"].update(targets=["re:("]), "is not that of"),
+    (Checkpoint, lambda c: c.config.update(hidden_size="64"), "config.json.*hidden_size"),
+    (Checkpoint, lambda c: c.config.update(num_key_value_heads=0), "config.num_key_value_heads"),
+    (Checkpoint, lambda c: c.config.update(num_hidden_layers=10**9), "num_hidden_layers in config.json"),
+    (Checkpoint, lambda c: c.config.update(num_local_experts=10**9), "num_local_experts in config.json"),
+    (Checkpoint, lambda c: c.config.update(num_experts_per_tok=0), "num_experts_per_tok must be from 1 to 4"),
+    (Checkpoint, adding(QUERY.replace("weight", "bias"), torch.ones(32)), "q_proj.bias, but the config"),
     (Checkpoint, changing(DOWN, lambda w: w / 0), r"experts.down_proj\[2\].*finite"),
 ]
 
@@ -321,6 +329,18 @@ def test_a_cut_or_missing_file_is_named(tmp_path, name):
     path.unlink()
     with pytest.raises(ArgumentError, match=name.removesuffix(".index.json")):
         hf.load(tmp_path)
+
+
+def test_a_cut_generation_config_is_not_passed_over(tmp_path):
+    (Checkpoint().write(tmp_path) / "generation_config.json").write_text('{"eos_token_id": [5, ')
+    with pytest.raises(ArgumentError, match=r"generation_config\.json is cut short"):
+        hf.load(tmp_path)
+
+
+def test_a_block_far_larger_than_its_matrix_takes_no_memory(tmp_path):
+    checkpoint = fp8_checkpoint()
+    quantization(checkpoint)["weight_block_size"] = [10**12, 10**12]
+    assert_loads(checkpoint, tmp_path, "fp8", "fp8")
 
 
 def test_bad_arguments(tmp_path):

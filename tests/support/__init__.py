@@ -75,6 +75,16 @@ def assert_near(actual, expected):
     torch.testing.assert_close(actual, actual.new_tensor(expected), rtol=0, atol=1e-6)
 
 
+@contextlib.contextmanager
+def noting(what):
+    """Add to any error which of many seeded cases it came from."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"in {what}")
+        raise
+
+
 _GUARD_BYTES = 256
 _GUARD = 0xA5
 

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
-from transformers.utils import find_adapter_config_file
+from transformers import AutoModelForCausalLM
 
 from moeroute.hf import patching, private, quantizing
-from moeroute.hf.checkpoints import files
+from moeroute.hf.checkpoints import configs, files
+from moeroute.hf.checkpoints.damage import reported_as
 from moeroute.hf.checkpoints.files import Stored
 from moeroute.hf.checkpoints.names import Names
 from moeroute.hf.checkpoints.reading import Reading, Target, lacking, reader_for
@@ -22,7 +22,6 @@ from moeroute.runtime.errors import ArgumentError, invalid
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _REFUSED_OPTIONS = ("quantization_config", "gguf_file", "state_dict", "ignore_mismatched_sizes", "adapter_kwargs")
 _SPREADING_OPTIONS = ("distributed_config", "tp_plan", "tp_size", "device_mesh", "max_memory")
-_SAME_FAMILIES = {"kimi_k2": "deepseek_v3"}  # Its repositories bring code of their own, which patch cannot serve.
 _MODEL_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
@@ -51,10 +50,10 @@ def load(
     hub = {option: options.pop(option) for option in _HUB_OPTIONS if option in options}
     dtype, legacy_dtype = options.pop("dtype", None), options.pop("torch_dtype", None)
     wants_info = options.pop("output_loading_info", False)
-    config, options = _config(name, hub, options)
+    config, options = configs.model_config(name, hub, options)
     for option in itertools.filterfalse(private.is_loading_option, options):
         raise ArgumentError(f"{option} is not an option of load, of from_pretrained or of {type(config).__name__}")
-    reader = reader_for(_take_quantization_config(config))
+    reader = reader_for(configs.take_quantization_config(config))
     with files.opened(name, hub, options.pop("variant", None), options.pop("use_safetensors", None)) as tensors:
         dtype = _dtype(dtype or legacy_dtype, config, tensors)
         skeleton = _skeleton(config, dtype, options.get("trust_remote_code"))
@@ -63,6 +62,8 @@ def load(
             for slot in patching.slots(skeleton)
         }
         reading = Reading(tensors, reader, Names(skeleton, options.get("key_mapping")), targets)
+        if counts := [len(slot.weight) for slot in patching.slots(skeleton) if slot.is_experts]:
+            configs.check_choices(skeleton.config, max(counts))
         _warn_of_other_formats(reading.quantised, targets)
         device = _one_device(options) if reading.quantised or quantize or quantize_dense else None
         if type(skeleton.config) is not type(config):  # The language model of one that also sees or hears.
@@ -70,7 +71,7 @@ def load(
         if any(head in targets and head in reading.quantised for head in skeleton.all_tied_weights_keys):
             config.tie_word_embeddings = False
         if options.get("generation_config") is None:
-            options["generation_config"] = _generation_config(name, hub)
+            options["generation_config"] = configs.generation_config(name, hub)
         options.setdefault("use_kernels", False)  # Those from the hub would take the place of whole blocks.
         model, info = _filled(type(skeleton), reading, config=config, dtype=dtype, **options)
     model.name_or_path = model.config.name_or_path = name
@@ -79,35 +80,6 @@ def load(
     quantizing.carry_out(model, quantizing.plan(floating, None, quantize_dense))
     patching.patch(model if device is None else model.to(device))
     return (model, info) if wants_info else model
-
-
-def _config(name: str, hub: dict[str, Any], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The config with the options that are its own, and the other options."""
-    given = options.pop("config", None)
-    try:
-        if find_adapter_config_file(name, **hub) is not None:
-            raise ArgumentError(f"{name} holds an adapter: load its base, and give that to PeftModel.from_pretrained")
-        if isinstance(given, PreTrainedConfig):
-            return copy.deepcopy(given), options
-        stored, _ = PreTrainedConfig.get_config_dict(given or name, **hub)
-        if stored.get("model_type") in _SAME_FAMILIES:
-            family = _SAME_FAMILIES[stored["model_type"]]
-            stored = {key: value for key, value in stored.items() if key not in ("model_type", "auto_map")}
-            config, unused = CONFIG_MAPPING[family].from_dict(stored, return_unused_kwargs=True, **options)
-        else:
-            config, unused = AutoConfig.from_pretrained(given or name, return_unused_kwargs=True, **hub, **options)
-    except ArgumentError:
-        raise
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"cannot read the config.json of {given or name}: {error}") from error
-    return config, {option: value for option, value in options.items() if option in (*unused, "trust_remote_code")}
-
-
-def _take_quantization_config(config: Any) -> Any:
-    """transformers must not see it, or it would set up its own quantiser."""
-    holders = (config, config.get_text_config(decoder=True))
-    found = [vars(holder).pop(key, None) for key in ("quantization_config", "compression_config") for holder in holders]
-    return next(filter(None, found), None)
 
 
 def _dtype(given: Any, config: Any, tensors: Mapping[str, Stored]) -> torch.dtype:
@@ -122,14 +94,11 @@ def _dtype(given: Any, config: Any, tensors: Mapping[str, Stored]) -> torch.dtyp
 
 
 def _skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool | None) -> Any:
-    try:
-        with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code
-            )
-    except ValueError as error:
-        reason = str(error).partition("\n")[0]  # The rest lists every family.
-        raise ArgumentError(f"cannot make a causal language model of {config.model_type}: {reason}") from error
+    with (
+        reported_as(f"cannot make a causal language model from the config of {config.model_type}"),
+        torch.device("meta"),
+    ):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code)
 
 
 def _warn_of_other_formats(stored: Mapping[str, str], targets: Mapping[str, Target]) -> None:
@@ -152,13 +121,6 @@ def _one_device(options: dict[str, Any]) -> torch.device | None:
     return None if device_map is None else torch.device(places.pop())
 
 
-def _generation_config(name: str, hub: dict[str, Any]) -> GenerationConfig | None:
-    try:
-        return GenerationConfig.from_pretrained(name, **hub)
-    except OSError:  # The model makes one from its config.
-        return None
-
-
 def _filled(kind: Any, reading: Reading, **options: Any) -> tuple[Any, dict[str, Any]]:
     try:
         model, info = kind.from_pretrained(None, state_dict=reading.state_dict(), output_loading_info=True, **options)
@@ -168,6 +130,10 @@ def _filled(kind: Any, reading: Reading, **options: Any) -> tuple[Any, dict[str,
         raise ArgumentError(f"the checkpoint does not fit {kind.__name__}. {error}") from error
     if info["missing_keys"]:
         raise lacking(model, sorted(info["missing_keys"]))
+    state = model.state_dict()
+    for key in sorted(info["unexpected_keys"]):
+        if key.endswith(".bias") and f"{key.removesuffix('.bias')}.weight" in state:
+            raise ArgumentError(f"the checkpoint has {key}, but the config gives that layer no bias")
     for weight in model.parameters():
         if packed_matrices(weight) is not None:
             weight.requires_grad_(False)

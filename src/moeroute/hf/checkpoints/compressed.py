@@ -1,5 +1,6 @@
 """The layouts of compressed-tensors, which llm-compressor writes."""
 
+import operator
 import re
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch.nn.functional import pad
 
 from moeroute.backends.formats import BITS, Codes
 from moeroute.hf.checkpoints import encoded, mxfp4
+from moeroute.hf.checkpoints.damage import reported_as
 from moeroute.hf.checkpoints.encoded import Encoded, Parts, Scheme, Shape
 from moeroute.hf.checkpoints.layout import Entry, Unfit, Written
 from moeroute.runtime.errors import ArgumentError, invalid
@@ -26,6 +28,7 @@ _EVERY_EXPERT = r"re:.*\.experts\.\d+\.\w+$"
 
 class _Group(NamedTuple):
     targets: list[str]
+    patterns: list[re.Pattern[str]]
     weights: dict[str, Any]
 
 
@@ -46,7 +49,7 @@ class CompressedTensors:
         """A group that names the layer has it. One that names a class has it if its scheme fits the tensors."""
         names = [name.removesuffix(".weight"), parameter.removesuffix(".weight")]
         groups = [group for group in self.groups if any(target in names for target in group.targets)]
-        groups = groups or [group for group in self.groups if _matches(group.targets, names)]
+        groups = groups or [group for group in self.groups if any(p.match(n) for p in group.patterns for n in names)]
         errors = []
         for group in groups or sorted(self.groups, key=lambda group: "Linear" not in group.targets):
             try:
@@ -58,7 +61,9 @@ class CompressedTensors:
 
 def _group(name: str, group: Any) -> _Group:
     if isinstance(group, dict):
-        return _Group(group.get("targets") or [], group.get("weights") or {})
+        targets = [*(group.get("targets") or [])]
+        patterns = [re.compile(target[3:]) for target in targets if target.startswith("re:")]
+        return _Group(targets, patterns, dict(group.get("weights") or {}))
     try:  # A preset's name, with a list of targets.
         from compressed_tensors.quantization import preset_name_to_scheme
 
@@ -67,10 +72,7 @@ def _group(name: str, group: Any) -> _Group:
         raise ArgumentError(f"the scheme {name} is known only by name, and compressed-tensors must have it") from error
 
 
-def _matches(targets: list[str], names: list[str]) -> bool:
-    return any(re.match(target[3:], name) for target in targets if target.startswith("re:") for name in names)
-
-
+@reported_as("quantization_config has a damaged scheme for weights")
 def _scheme(name: str, weights: dict[str, Any]) -> Scheme:
     """The defaults are the package's."""
     kind, bits, size = str(weights.get("type", "int")).lower(), weights.get("num_bits", 8), weights.get("group_size")
@@ -79,7 +81,7 @@ def _scheme(name: str, weights: dict[str, Any]) -> Scheme:
     block = [int(side) for side in (block.split("x") if isinstance(block, str) else block)]
     blocks = {"tensor": (None, None), "channel": (1, None), "group": (1, size or 0), "block": block}
     sides, format = blocks.get(strategy.lower(), ()), _FORMATS.get((kind, bits))
-    if format is None or len(sides) != 2 or any(side is not None and side < 1 for side in sides):
+    if format is None or len(sides) != 2 or any(side is not None and operator.index(side) < 1 for side in sides):
         raise ArgumentError(f"{name} is {bits}-bit {kind} by {strategy} ({size or block}), which moeroute cannot read")
     if str(weights.get("actorder")).lower() in ("true", "group", "dynamic"):
         raise ArgumentError(f"{name} has activation reordering (actorder), which moeroute cannot read")

@@ -63,7 +63,7 @@ class Encoded(NamedTuple):
         n, blocks = self.shape[-2], self.scheme.scale_shape(self.shape[-2:])
 
         def by_row(part: Tensor) -> Tensor:
-            return part.reshape(blocks).repeat_interleave(self.scheme.block_n or n, 0)[:n]
+            return part.reshape(blocks).repeat_interleave(min(self.scheme.block_n or n, n), 0)[:n]
 
         if self.scheme.format == "mxfp4":
             scales = scales.view(torch.uint8)

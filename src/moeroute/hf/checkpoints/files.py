@@ -2,7 +2,6 @@
 
 import json
 import math
-import pickle
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,10 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 from transformers.utils.hub import cached_files
 
+from moeroute.hf.checkpoints.damage import reported_as
 from moeroute.runtime.errors import ArgumentError
 
 _PIECE_BYTES = 1 << 24
@@ -62,10 +62,8 @@ def opened(
     tensors: dict[str, Stored] = {}
     with ExitStack() as stack:
         for path in paths:
-            try:
+            with reported_as(f"{path} is cut short or damaged"):
                 found = list(_safetensors_in(path, stack) if path.endswith(".safetensors") else _pickled_in(path))
-            except (SafetensorError, OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-                raise ArgumentError(f"{path} is cut short or damaged: {error}") from error
             for stored in found:  # Where two shards have a tensor, the index says which counts.
                 if stored.name not in tensors or Path(homes.get(stored.name, "")).name == Path(path).name:
                     tensors[stored.name] = stored
@@ -88,13 +86,14 @@ def _find(
             continue
         if not candidate.endswith(".json"):
             return [path], {}
-        try:
+        with reported_as(f"{path} is cut short or damaged"):
             homes = dict(json.loads(Path(path).read_bytes())["weight_map"])
+        if not homes or not all(isinstance(home, str) for home in homes.values()):
+            raise ArgumentError(f"the weight_map of {path} must give a file's name for each tensor")
+        try:
             return cached_files(name, sorted(set(homes.values())), **hub_options), homes
-        except (ValueError, KeyError, TypeError) as error:
-            raise ArgumentError(f"{path} is cut short or damaged: {error!r}") from error
         except OSError as error:
-            raise ArgumentError(f"a shard is missing: {error}") from error
+            raise ArgumentError(f"a shard that {path} names is missing: {error}") from error
     raise ArgumentError(f"found no weights, whole or in shards: {failures[0]}") from failures[0]
 
 
@@ -117,4 +116,6 @@ def _safetensors_in(path: str, stack: ExitStack) -> Iterator[Stored]:
 def _pickled_in(path: str) -> Iterator[Stored]:
     """These have no header to read alone, so their pages do stay mapped until the model is loaded."""
     for name, tensor in torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)).items():
+        if not (isinstance(name, str) and isinstance(tensor, Tensor) and tensor.is_cpu and not tensor.is_sparse):
+            raise ArgumentError(f"{path} must hold dense tensors with data, by name, but {name!r} is not one")
         yield in_memory(name, tensor)

@@ -17,6 +17,7 @@ from transformers.utils.logging import tqdm
 from moeroute.hf import private
 from moeroute.hf.checkpoints import encoded, fp8
 from moeroute.hf.checkpoints.compressed import CompressedTensors
+from moeroute.hf.checkpoints.damage import reported_as
 from moeroute.hf.checkpoints.encoded import Encoded, Parts, Shape
 from moeroute.hf.checkpoints.files import Stored, in_memory
 from moeroute.hf.checkpoints.layout import Reader
@@ -87,10 +88,8 @@ def reader_for(config: Any) -> Reader | None:
     reader = _READERS.get(str(getattr(method, "value", method)).lower().replace("_", "-"))
     if reader is None:
         raise invalid("quantization_config.quant_method", f"one of {', '.join(_READERS)}", repr(method))
-    try:
+    with reported_as(f"quantization_config is not that of {method}"):
         return reader(config)
-    except (AttributeError, TypeError) as error:
-        raise ArgumentError(f"quantization_config is not that of {method}: {error}") from error
 
 
 class Reading:
