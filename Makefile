@@ -13,7 +13,7 @@ test-slow: .venv/installed
 	$(BIN)/pytest -m slow
 
 stress: .venv/installed
-	$(BIN)/pytest -n 2 -m slow tests/ops/test_stress.py
+	$(BIN)/pytest -n 2 -m slow tests/ops/test_stress.py tests/hf/test_hf_load_fuzz.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -24,6 +24,19 @@ lint: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# The CPU kernels on aarch64, with sdot and then without. It needs Debian, with qemu-user.
+ARM_PYTEST := tests/arm/run.sh .arm $(abspath $(BIN)/python)
+ARM_TESTS := tests/arm/cases.py tests/ops/test_quantized_products.py
+.PHONY: test-arm
+
+test-arm: .arm/installed
+	$(ARM_PYTEST) $(ARM_TESTS) -k 'not (reference or triton or one_graph or any_shape)'
+	NUMBA_CPU_NAME=generic $(ARM_PYTEST) $(ARM_TESTS) -k 'sdot or (decoded_exactly and cpu)'
+
+.arm/installed: tests/arm/install.sh .venv/installed
+	tests/arm/install.sh .arm $(BIN)/python
 	touch $@
 
 # These two take any Python that has the dependencies: make test-gpu GPU_PYTHON=python

@@ -13,13 +13,13 @@ try:
 
     _context = cpu_target.target_context
     value_type = _context.get_value_type
-    TRIPLE, _CPU_NAME, FEATURES = _context.codegen().magic_tuple()
+    TRIPLE, CPU_NAME, FEATURES = _context.codegen().magic_tuple()
 except (ImportError, AttributeError) as missing:
     raise BackendUnavailable(
         f"Numba {numba.__version__} lacks a name that the CPU kernels need: {missing}"
     ) from missing
 
-__all__ = ["FEATURES", "TRIPLE", "AbstractTemplate", "infer_global", "object_file", "value_type"]
+__all__ = ["CPU_NAME", "FEATURES", "TRIPLE", "AbstractTemplate", "infer_global", "object_file", "value_type"]
 
 
 def object_file(compiled: Any) -> bytes:
@@ -27,5 +27,5 @@ def object_file(compiled: Any) -> bytes:
     try:
         return compiled._library._get_compiled_object()
     except AttributeError:
-        machine = llvm.Target.from_triple(TRIPLE).create_target_machine(_CPU_NAME, FEATURES, opt=3, jit=True)
+        machine = llvm.Target.from_triple(TRIPLE).create_target_machine(CPU_NAME, FEATURES, opt=3, jit=True)
         return machine.emit_object(llvm.parse_assembly(compiled.inspect_llvm()))
