@@ -87,7 +87,7 @@ def build(dtype: str, scoring: str, balancing: bool) -> Callable[..., None]:
                 sums = add_scores(sums, row, whole, experts - whole)
             row_sum = total(sums[0]) + RENORMALIZE_EPSILON
             # Both gradients are slope * (load - centre) / sum, the z-loss's with loads of 0.
-            centre = total(sums[1]) / row_sum if balancing else -2 * (row_max + math.log(row_sum))
+            centre: Any = total(sums[1]) / row_sum if balancing else -2 * (row_max + math.log(row_sum))
             if not grad:
                 write(F64, terms, token, centre if balancing else centre * centre / 4)
                 continue
