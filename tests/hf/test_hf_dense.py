@@ -52,6 +52,15 @@ def test_hooks_ties_and_later_weights_are_kept():
     assert model.lm_head(input=torch.ones(32)).tolist() == [3] * 32
 
 
+def test_a_result_can_be_changed_in_place_as_pytorchs_can():
+    model, x = tiny_model("mixtral"), torch.ones(2, 3, 32)
+    hf.patch(model)
+    with torch.no_grad():
+        total = model.lm_head(x)
+    total += model.lm_head(x)
+    assert total.requires_grad and torch.equal(total, 2 * model.lm_head(x).detach_())
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
 def test_a_copy_is_served_with_its_own_weight(clone):
     model, x = tiny_model("mixtral"), torch.ones(32)

@@ -183,6 +183,17 @@ def test_a_gate_first_met_while_compiling_is_fused_and_followed():
     assert [code.count(FUSED) for code in graphs] == [2, 2]
 
 
+@pytest.mark.parametrize("name", ["gelu", "gelu_pytorch_tanh"])
+def test_a_gelu_is_fused_until_its_function_is_replaced(name):
+    experts, arguments = small_experts(implementation="moeroute")
+    experts.act_fn, graphs = transformers.activations.ACT2FN[name], []
+    compiled(experts, backend=lambda graph, _: graphs.append(graph.code) or graph)(*arguments)
+    assert FUSED in graphs[0]
+    experts.act_fn.act = torch.tanh
+    assert fused_gate(experts, 32) is None
+    assert_serves(experts, arguments, experts._apply_gate)
+
+
 def test_an_activation_is_fused_when_compiled_until_it_is_replaced():
     (experts, arguments), graphs = small_experts(implementation="moeroute"), []
     run = compiled(experts, backend=lambda graph, _: graphs.append(graph.code) or graph)

@@ -17,7 +17,7 @@ from transformers import activations
 from moeroute.hf import private
 from moeroute.hf.tracing import CASES, TOKENS, Term, Unrecognised, found_once, trace
 from moeroute.ops.activation import ClampedSwiGLU
-from moeroute.runtime.private import may_have_forward_hooks, submodule_of
+from moeroute.runtime.private import may_have_hooks, submodule_of
 
 Fused = tuple[str | ClampedSwiGLU, bool]
 """An activation, and whether gate and up rows are interleaved."""
@@ -53,7 +53,19 @@ def activation_name(function: Any) -> str | None:
     # By way of the attribute, since torch.compile does not guard on a key's absence from `__dict__`.
     if name is None or not isinstance(function.forward, MethodType) or function.forward.__func__ is not forward:
         return None
-    return None if may_have_forward_hooks(function) else name
+    return None if may_have_hooks(function) or _has_another_act(function, name) else name
+
+
+def _has_another_act(module: Any, name: str) -> bool:
+    """transformers' GELUs only call their attribute `act`."""
+    if type(module) not in (activations.GELUActivation, activations.GELUTanh):
+        return False
+    act = module.act
+    if isinstance(act, MethodType):  # The class's own formula in Python.
+        return act.__func__ is not getattr(type(module), act.__func__.__name__, None)
+    if isinstance(act, functools.partial):
+        return name != "gelu_tanh" or act.func is not functional.gelu or act.keywords != {"approximate": "tanh"}
+    return name != "gelu" or act is not functional.gelu
 
 
 def fused_gate(experts: Any, width: int) -> Fused | None:

@@ -34,6 +34,7 @@ from moeroute.runtime.checks import (
     wrong_shape,
 )
 from moeroute.runtime.metadata import Fixed, Rows, Strided
+from moeroute.runtime.private import reshape_result
 
 Maybe = Tensor | None
 _SERVED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -73,7 +74,7 @@ def linear(x: Tensor, weight: Tensor, bias: Maybe = None) -> Tensor:
     if len(shape) == 2:
         return _prepare_linear(options, x, weight, bias, None, None, None)
     out = _prepare_linear(options, x.reshape(shape[:-1].numel(), shape[-1]), weight, bias, None, None, None)
-    return out.view(*shape[:-1], out.shape[1])
+    return reshape_result(out, (*shape[:-1], out.shape[1]))
 
 
 def _suits(x: Tensor, weight: Tensor) -> bool:

@@ -60,6 +60,10 @@ next_node_number: Callable[[], int] = find("torch.autograd:_get_sequence_nr") or
 """Autograd numbers the nodes that each thread makes."""
 current_node: Callable[[], Any] = find("torch._C:_current_autograd_node") or (lambda: None)
 """The one that the backward pass is running, if any."""
+reshape_result: Callable[[Tensor, Sequence[int]], Tensor] = getattr(
+    torch.ops.aten, "_unsafe_view", torch.ops.aten.view
+).default
+"""For a tensor that nothing else holds. Autograd forbids much on a view, and takes this for a tensor of its own."""
 _has_forward_grad = find("torch._C:_is_fwd_grad_enabled")
 _saved_tensor_hooks = _question("torch._C._autograd:_top_saved_tensors_default_hooks")
 
@@ -183,8 +187,8 @@ def _require(name: str, purpose: str) -> Any:
     return found
 
 
-def may_have_forward_hooks(module: Module) -> bool:
-    """Or backward ones, which a forward pass sets up. This is `hooks_of` for where every call asks."""
+def may_have_hooks(module: Module) -> bool:
+    """This is `hooks_of` for where every call asks."""
     forward = getattr(module, "_forward_hooks", True) or getattr(module, "_forward_pre_hooks", True)
     return bool(forward or getattr(module, "_backward_hooks", True) or getattr(module, "_backward_pre_hooks", True))
 
