@@ -23,3 +23,13 @@ def locate(pointers: tl.tensor, mask: tl.tensor, start: tl.tensor, length: tl.te
 def block_of(number: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """The int64 positions in one of consecutive blocks."""
     return number.to(tl.int64) * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def running_max(positions: tl.tensor) -> tl.tensor:
+    return tl.associative_scan(positions, 0, _larger)

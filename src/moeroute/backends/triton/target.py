@@ -11,6 +11,8 @@ from moeroute.runtime.metadata import Meta
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 VECTOR_BYTES = 16  # The widest load or store of one thread.
 WARP = 32
+ALL_REGISTERS = 255  # Without a budget the assembler will spill a little to fit a round number.
+INTEGER_OF_SIZE = {kind.itemsize: kind for kind in (torch.int8, torch.int16, torch.int32, torch.int64)}
 
 
 def power_of_two(count: int) -> int:

@@ -16,7 +16,7 @@ from moeroute.backends.triton.floats import load_float
 from moeroute.backends.triton.gemm.activations import Activation
 from moeroute.backends.triton.gemm.epilogue import epilogue
 from moeroute.backends.triton.gemm.runs import run_of_tile, source_of
-from moeroute.backends.triton.gemm.tiling import HOPPER, LEAST_SIDE, REGISTERS, Tiling, below, multiply_add
+from moeroute.backends.triton.gemm.tiling import HOPPER, LEAST_SIDE, Tiling, below, multiply_add
 from moeroute.backends.triton.gemm.weights import (
     LONGEST_SCALED_STEP,
     Weights,
@@ -28,7 +28,7 @@ from moeroute.backends.triton.gemm.weights import (
 from moeroute.backends.triton.kernel import Kernel
 from moeroute.backends.triton.overlap import await_inputs
 from moeroute.backends.triton.private import loop_bound
-from moeroute.backends.triton.target import VECTOR_BYTES, vector_width, whole_vectors
+from moeroute.backends.triton.target import ALL_REGISTERS, VECTOR_BYTES, vector_width, whole_vectors
 from moeroute.runtime.memory import allocator
 
 Maybe = Tensor | None
@@ -182,7 +182,7 @@ def grouped_gemm(spec: GemmSpec, inputs: GemmInputs) -> RowsLaunch:
     size_classes = []
     for most_rows, tiling in _TILINGS.items():
         tiling, constants["W"] = _fit(tiling, spec, inputs, weights)
-        run = _grouped_gemm.variant(tiling.warps, whole_vectors(**tensors), REGISTERS, T=tiling, **constants).bind(
+        run = _grouped_gemm.variant(tiling.warps, whole_vectors(**tensors), ALL_REGISTERS, T=tiling, **constants).bind(
             device,
             "count rows weight bias low lora offsets row_to_slot pre_activations out",
             bias=inputs.bias,

@@ -6,11 +6,11 @@ from torch import Tensor, int32
 from moeroute.backends.protocol import OuterLaunch, OuterSpec
 from moeroute.backends.triton.floats import store_float
 from moeroute.backends.triton.gemm.runs import run_of_expert, source_of
-from moeroute.backends.triton.gemm.tiling import REGISTERS, Tiling, below, multiply_add
+from moeroute.backends.triton.gemm.tiling import Tiling, below, multiply_add
 from moeroute.backends.triton.kernel import Kernel
 from moeroute.backends.triton.overlap import await_inputs
 from moeroute.backends.triton.private import loop_bound
-from moeroute.backends.triton.target import VECTOR_BYTES, vector_width, whole_vectors
+from moeroute.backends.triton.target import ALL_REGISTERS, VECTOR_BYTES, vector_width, whole_vectors
 from moeroute.runtime.metadata import Fixed, Rows
 
 _TILING = Tiling(128, 128, 64, 4, 8)
@@ -57,16 +57,14 @@ def _grouped_outer(
 
 def grouped_outer(spec: OuterSpec, left: Rows, right: Rows, offsets: Fixed) -> OuterLaunch:
     m, n, itemsize, experts = left.shape[1], right.shape[1], left.itemsize, offsets.shape[0]
-    gathers, vector = (
-        spec.gathers_left or spec.gathers_right,
-        vector_width(itemsize, left.row_stride, right.row_stride, m, n),
-    )
+    gathers = spec.gathers_left or spec.gathers_right
+    vector = vector_width(itemsize, left.row_stride, right.row_stride, m, n)
     tiling = _GATHERING if gathers else _TILING
     tiling = tiling.within(m, n, tiling.k).fit(itemsize == 4, itemsize * vector == VECTOR_BYTES)
     run = _grouped_outer.variant(
         tiling.warps,
         whole_vectors(left=left, right=right, out=spec.dtype),
-        REGISTERS,
+        ALL_REGISTERS,
         LEFT_STRIDE=left.row_stride,
         RIGHT_STRIDE=right.row_stride,
         TOP_K=max(spec.k, 1) if gathers else 1,

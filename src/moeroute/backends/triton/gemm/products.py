@@ -35,16 +35,10 @@ def gemm(spec: GemmSpec, inputs: GemmInputs) -> GemmLaunch:
 
 def _with_combining(multiply: RowsLaunch, spec: GemmSpec, inputs: GemmInputs) -> GemmLaunch:
     """Where the spec combines, a second launch does: a token's rows are in many programs, and atomics have no order."""
-    device, dtype, (n, _) = (
-        inputs.rows.device,
-        inputs.rows.dtype,
-        matrix_shape(spec.format, inputs.weight, spec.transposes),
-    )
-    results, index, new_out = (
-        contiguous(device, dtype, n),
-        contiguous(device, int32, spec.k),
-        allocator(device, dtype, n),
-    )
+    device, dtype = inputs.rows.device, inputs.rows.dtype
+    n, _ = matrix_shape(spec.format, inputs.weight, spec.transposes)
+    results, index = contiguous(device, dtype, n), contiguous(device, int32, spec.k)
+    new_out = allocator(device, dtype, n)
     combine = unpermute(spec.k, results, index, inputs.weights, Addends()) if spec.combines else None
 
     def launch(

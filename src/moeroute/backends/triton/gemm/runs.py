@@ -3,16 +3,13 @@
 import triton
 import triton.language as tl
 
+from moeroute.backends.triton.indexing import running_max
+
 
 @triton.constexpr_function
 def _scanned(experts: int) -> int:
     """How many offsets are read at once: one more than there are, if they are few."""
     return min(1 << experts.bit_length(), 1024)
-
-
-@triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b)
 
 
 @triton.jit
@@ -30,7 +27,7 @@ def run_of_tile(
         for first in range(0, EXPERTS + 1, SCANNED):
             each = first + tl.arange(0, SCANNED)
             before = tl.load(offsets + each - 1, (each > 0) & (each <= EXPERTS), other=0)
-            starts = tl.minimum(tl.maximum(tl.associative_scan(before, 0, _larger), rows_before), rows)
+            starts = tl.minimum(tl.maximum(running_max(before), rows_before), rows)
             ends = tl.minimum(tl.maximum(tl.load(offsets + each, each < EXPERTS, other=rows), starts), rows)
             tiles = tl.where(each <= EXPERTS, (ends - starts + BLOCK_M - 1) // BLOCK_M, 0)
             passed = tiles_before + tl.cumsum(tiles, 0) <= tile

@@ -8,7 +8,6 @@ import triton.language as tl
 from moeroute.backends.triton.floats import round_to, widen
 from moeroute.backends.triton.target import INTERPRETED, power_of_two
 
-REGISTERS = 255  # Without a budget the assembler will spill a little to fit a round number.
 HOPPER = 90
 LEAST_SIDE = 16
 

@@ -10,11 +10,10 @@ from moeroute.backends.triton.indexing import locate
 from moeroute.backends.triton.kernel import Kernel
 from moeroute.backends.triton.overlap import await_inputs
 from moeroute.backends.triton.routing.rows import MAX_UNROLLED, WARPS, my_tile, row_tile
-from moeroute.backends.triton.target import VECTOR_BYTES, power_of_two, vector_width
+from moeroute.backends.triton.target import INTEGER_OF_SIZE, VECTOR_BYTES, power_of_two, vector_width
 from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots
 
 _COPIED_AS_THEY_ARE = frozenset({torch.float32, torch.float16, torch.bfloat16})
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 
 
 @triton.jit
@@ -66,7 +65,7 @@ def _permute(
 
 
 def permute(k: int, tokens: Rows, index: Slots, row_to_slot: Flat | None, offsets: Fixed | None) -> PermuteLaunch:
-    word = tokens.dtype if tokens.dtype in _COPIED_AS_THEY_ARE else _WORDS[tokens.itemsize]
+    word = tokens.dtype if tokens.dtype in _COPIED_AS_THEY_ARE else INTEGER_OF_SIZE[min(tokens.itemsize, 8)]
     hidden, stride = (size * tokens.itemsize // word.itemsize for size in (tokens.shape[1], tokens.row_stride))
     experts = 0 if offsets is None else offsets.shape[0]
     if offsets is not None and experts == 0:

@@ -8,11 +8,11 @@ from torch import Tensor, int32
 
 from moeroute.backends.protocol import PlanLaunch, PlanSpec
 from moeroute.backends.triton.floats import log2
-from moeroute.backends.triton.indexing import block_of, locate
+from moeroute.backends.triton.indexing import block_of, locate, running_max
 from moeroute.backends.triton.kernel import Kernel
 from moeroute.backends.triton.overlap import await_inputs
 from moeroute.backends.triton.routing.ranking import sort_best
-from moeroute.backends.triton.target import power_of_two
+from moeroute.backends.triton.target import ALL_REGISTERS, power_of_two
 from moeroute.runtime.memory import allocator
 from moeroute.runtime.metadata import Slots
 
@@ -86,11 +86,6 @@ def store_rows(
     tl.store(row_to_slot + row, slot, kept)
 
 
-@triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b)
-
-
 @Kernel
 def _sort_tiles(
     ids: tl.tensor,
@@ -122,7 +117,7 @@ def _sort_tiles(
     expert = keys >> log2(TILE)
     before = tl.gather(expert, tl.maximum(position - 1, 0), 0)
     after = tl.gather(expert, tl.minimum(position + 1, TILE - 1), 0)
-    place = position - tl.associative_scan(tl.where(expert == before, 0, position), 0, _larger)
+    place = position - running_max(tl.where(expert == before, 0, position))
     tl.store(places + tile * TILE + (keys & (TILE - 1)), place, expert < experts)
     tl.debug_barrier()
     tl.store(table + expert, place + 1, (expert < experts) & ((expert != after) | (position == TILE - 1)))
@@ -247,7 +242,7 @@ def _plan_by_tiles(spec: PlanSpec, ids: Slots) -> PlanLaunch:
     scan_tiles = _scan_tiles.variant(4, TILES=_SCANNED_CELLS // scanned, EXPERTS=scanned).bind(
         device, "tiles table", table=int32, experts=experts
     )
-    registers = 255 if bins == MAX_BINS else None  # Or the assembler spills a little to fit a round number.
+    registers = ALL_REGISTERS if bins == MAX_BINS else None
     place_unscanned, place_scanned = (
         _place.variant(8, registers=registers, TILE=tile, BINS=bins, UNSCANNED_TILES=unscanned).bind(
             device,

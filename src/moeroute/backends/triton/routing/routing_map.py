@@ -1,6 +1,5 @@
 """Reading a [T, E] routing map. A cell's place among those that are set is a running sum."""
 
-import torch
 import triton.language as tl
 from torch import Tensor, float32, int32
 
@@ -9,11 +8,10 @@ from moeroute.backends.triton.floats import load_float, store_float
 from moeroute.backends.triton.indexing import block_of
 from moeroute.backends.triton.kernel import Kernel
 from moeroute.backends.triton.overlap import await_inputs
-from moeroute.backends.triton.target import power_of_two, vector_width
+from moeroute.backends.triton.target import INTEGER_OF_SIZE, power_of_two, vector_width
 from moeroute.runtime.metadata import Rows, Slots
 
 _TILE = tl.constexpr(1024)
-_CELLS = {kind.itemsize: kind for kind in (torch.int8, torch.int16, int32, torch.int64)}
 
 
 @Kernel
@@ -114,7 +112,7 @@ def read_map(k: int, routing_map: Rows, probs: Rows | None) -> ReadMapLaunch:
     run = _read_map.variant(4, dict.fromkeys(("routing_map", "stride"), vector), registers=128, **shape).bind(
         routing_map.device,
         "count routing_map probs weights ids",
-        routing_map=_CELLS[routing_map.itemsize],
+        routing_map=INTEGER_OF_SIZE[routing_map.itemsize],
         probs=probs,
         weights=float32 if probs is None else probs.dtype,
         ids=int32,
@@ -149,7 +147,7 @@ def fill_experts(routing_map: Rows) -> FillExpertsLaunch:
     run = _fill_experts.variant(8).bind(
         routing_map.device,
         "count capacity routing_map slot_to_row row_to_slot",
-        routing_map=_CELLS[routing_map.itemsize],
+        routing_map=INTEGER_OF_SIZE[routing_map.itemsize],
         slot_to_row=int32,
         row_to_slot=int32,
         stride=routing_map.row_stride,

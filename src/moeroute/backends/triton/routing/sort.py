@@ -8,8 +8,8 @@ from torch import Tensor, int32
 from moeroute.backends.protocol import SortLaunch
 from moeroute.backends.triton.indexing import block_of
 from moeroute.backends.triton.kernel import Kernel
+from moeroute.backends.triton.launch import check_memory
 from moeroute.backends.triton.overlap import await_inputs
-from moeroute.runtime.checks import check_storage
 from moeroute.runtime.metadata import Slots
 
 MAX_COMPARED_SLOTS = 8192  # Up to here, comparing every pair in one launch beats a radix sort's many.
@@ -67,7 +67,7 @@ def sort_slots(ids: Slots) -> SortLaunch:
         if (slots := ids.numel()) <= MAX_COMPARED_SLOTS:
             rank(-(-slots // ranked), slots, ids, slot_to_row, row_to_slot)
             return
-        check_storage("ids", ids)
+        check_memory(ids=ids)
         # Flipping the sign bit makes a signed sort give the unsigned order.
         order = ids.view(-1).clamp(min=-1).bitwise_xor_(sign_bit).argsort(stable=True)
         store_order(-(-slots // block), slots, order, slot_to_row, row_to_slot)
