@@ -19,7 +19,7 @@ from torch import bfloat16, float16, float32
 
 import moeroute
 from expert_peers import INSTALLED
-from gpu_experts import EXPERT_PEERS, EXPERT_WORKLOADS, HAS_TRANSFORMERS, QUANTIZED
+from gpu_block import PATCHED_BLOCK, UNPATCHED_BLOCK
 from gpu_peers import installed_peers
 from moeroute.bench import (
     COPY,
@@ -35,7 +35,8 @@ from moeroute.bench import (
     run,
     transforms,
 )
-from moeroute.bench.workloads import judge_gate
+from moeroute.bench.workloads import experts_call, judge_gate
+from moeroute.ops.quantization import FORMATS
 from moeroute.verify.accuracy import judge_equal
 from publishing import Goal, GoalRow, publish
 
@@ -48,8 +49,9 @@ SOFTMAX_MODELS = [model for model in EVERY_MODEL if model.groups is None]
 ODD = Model.unnamed(77, 5, 1001, renormalize=False)
 WIDE = [Model.unnamed(*sizes, renormalize=False) for sizes in [(256, 32), (999, 100), (2048, 1024), (20_000, 8)]]
 SMALL, LARGE = [1, 8, 64, 512], [4096, 32768]
+TRANSFORMERS = [peer for peer in INSTALLED if peer.name == "transformers"]
 
-WORKLOADS.update(EXPERT_WORKLOADS)
+WORKLOADS["block"] = PATCHED_BLOCK
 WORKLOADS["route"] = Workload(lambda b: partial(moeroute.route, b.logits, b.model.k, **b.options), judge_gate)
 WORKLOADS["plan"] = Workload(
     lambda b: partial(moeroute.make_plan, b.ids, b.model.experts),
@@ -100,12 +102,13 @@ ROWS = {
     ),
     "formats": GoalRow(
         "Experts in each format, T <= 64",
-        [case for work in ("experts_floating", *QUANTIZED) for case in grid(work, [QWEN3], [1, 16, 64])],
+        [Case("experts_reading", QWEN3, count, format=format) for format in (None, *FORMATS) for count in (1, 16, 64)],
         [Goal(worst=0.85, against=COPY), Goal(against="dequantised")],
     ),
     "formats-large": GoalRow(
         "Quantised experts, T = 4096",
-        [Case(work, QWEN3, 4096, backward=backward) for work in QUANTIZED for backward in (False, True)],
+        [Case("experts", QWEN3, 4096, backward=both, format=format) for format in FORMATS for both in (False, True)],
+        [Goal(against="dequantised"), Goal(against="transformers")],
     ),
     "block": GoalRow(
         "A patched block",
@@ -130,15 +133,19 @@ def when_worth_compiling(peer):
     def prepare(batch):
         case = batch.case
         large = case.tokens in LARGE and case.dtype is bfloat16 and case.work != "unpermute_eighth"
-        return peer.prepare(batch) if (large or case.backward) and case.work != "experts" else None
+        return peer.prepare(batch) if large or case.backward else None
 
     return peer._replace(prepare=prepare) if peer.compiled else peer
+
+
+def dequantized(batch):
+    return experts_call(moeroute.apply_experts, batch, batch.floating_projections) if batch.case.format else None
 
 
 @cache
 def all_peers():
     installed, versions = installed_peers()
-    installed += [peer for peer in INSTALLED if peer.name == "transformers"] + EXPERT_PEERS
+    installed += [*TRANSFORMERS, UNPATCHED_BLOCK, Peer("dequantised", ["experts", "experts_reading"], dequantized)]
     return [*map(when_worth_compiling, pytorch_peers(compiled=True)), *installed], versions
 
 
@@ -173,7 +180,7 @@ def main(
         sys.exit("This benchmark needs an NVIDIA GPU, and PyTorch finds none.")
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     chosen, (peers, versions) = [ROWS[name] for name in rows or ROWS], all_peers()
-    if not HAS_TRANSFORMERS:
+    if not TRANSFORMERS:
         versions["transformers"], chosen = "missing", [row for row in chosen if row is not ROWS["block"]]
     print("Peers:", ", ".join(f"{name} {version}" for name, version in versions.items()))
     fill_caches([case for row in chosen for case in row.cases])

@@ -1,24 +1,31 @@
-"""The GPU benchmark's own workloads, on the CPU."""
+"""The GPU benchmark's rows on experts, shrunk to run on the CPU."""
 
+import runpy
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
-from moeroute.bench import Case, Model
+from moeroute.bench import WORKLOADS, Model
 from moeroute.bench.harness import measure
 
 pytest.importorskip("transformers")
+pytest.importorskip("triton")
+
+BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backward", [False, True])
-def test_each_workload_is_right_and_agrees_with_its_peer(monkeypatch, backward):
-    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
-    from gpu_experts import EXPERT_PEERS, EXPERT_WORKLOADS
-
-    for work in EXPERT_WORKLOADS:
-        case = Case(work, Model.unnamed(8, 2, 128, 64), 70, backward=backward)
-        (result,) = measure(case, EXPERT_PEERS, torch.device("cpu"), 0, EXPERT_WORKLOADS)
-        assert not result.left_out, case
-        assert work == "experts_floating" or result.rival(), case
+@pytest.mark.parametrize("row", ["experts-training", "formats", "formats-large", "block"])
+def test_each_kind_of_case_is_right_and_has_the_rivals_that_its_goals_name(monkeypatch, row):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    with mock.patch.dict(WORKLOADS):  # The script adds its own.
+        gpu = SimpleNamespace(**runpy.run_path(str(BENCHMARKS / "gpu.py")))
+        small = {"model": Model.unnamed(8, 2, 128, 64), "tokens": 70}
+        for case in dict.fromkeys(case._replace(**small) for case in gpu.ROWS[row].cases):
+            (result,) = measure(case, gpu.all_peers()[0], torch.device("cpu"), 0)
+            assert not result.left_out, case
+            for goal in gpu.ROWS[row].goals:
+                assert result.rival(goal.against) or (goal.against == "dequantised" and not case.format), case
