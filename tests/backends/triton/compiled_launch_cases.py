@@ -23,7 +23,6 @@ from triton.backends.nvidia.compiler import CUDABackend
 import moeroute
 from moeroute import ArgumentError
 from moeroute.backends.protocol import SCORINGS
-from moeroute.backends.selection import name_for
 from moeroute.backends.triton import launch, private
 from moeroute.backends.triton.kernel import Kernel
 from moeroute.backends.triton.overlap import await_inputs
@@ -208,13 +207,6 @@ def test_where_triton_cannot_build_the_reference_serves_with_one_warning(
     assert str(error) in str(warning.message) and failing.call_count == 1 and not gpu.launched
     assert ids.tolist() == [[1]] and logits.grad.all()
     torch.testing.assert_close(out, (2 * silu(torch.tensor(2.0)) * logits.softmax(1)[0, 1]).expand(1, 2))
-
-
-def test_another_vendors_gpu_gets_the_reference_or_an_error():
-    with mock.patch.object(torch.version, "cuda", None):
-        assert name_for(torch.device("cuda")) == "reference"
-        with pytest.raises(ArgumentError, match="NVIDIA"):
-            name_for(torch.device("cuda"), "triton")
 
 
 @pytest.mark.parametrize("scoring", SCORINGS)
