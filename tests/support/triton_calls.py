@@ -17,7 +17,7 @@ from moeroute import Groups, ascend
 from moeroute.ops.linear import linear
 from support import LAYOUTS, Inputs
 from support.experts import Layer
-from support.quantized import checkpoint_codes
+from support.quantized import CHECKPOINT_SCHEMES, checkpoint_codes
 
 DEEPSEEK = {"scoring": "sigmoid", "renormalize": True, "scale": 2.5, "groups": Groups(8, 4, 2)}
 
@@ -115,11 +115,13 @@ def losing(function, inputs, **options):
 
 
 def applying_experts(count, hidden, width, dtype, inputs, learners=(), scheme=None, factors=None, **options):
-    """`scheme` quantises the weights, and `factors` is the type of LoRA's."""
+    """`scheme` is a checkpoint's or a format of `quantize`, and `factors` is the type of LoRA's."""
     layer = Layer(inputs, count, 4, hidden, width, dtype, **options)
     layer.ids = hostile(inputs, 4, count, 2)
+    if scheme and scheme not in CHECKPOINT_SCHEMES:
+        layer.quantize(scheme)
     for name, part in list(layer.parts.items()):
-        if scheme and name in ("up", "down"):
+        if scheme in CHECKPOINT_SCHEMES and name in ("up", "down"):
             layer.frozen[name] = checkpoint_codes(inputs, scheme, *layer.parts.pop(name).shape)[0]
         elif factors and name[-2:] in ("_a", "_b"):
             layer.parts[name] = part.to(factors).permute(1, 2, 0).contiguous().permute(2, 0, 1)
@@ -142,22 +144,6 @@ def quantized_layer(inputs):
 
 
 GPT_OSS = {"activation": moeroute.ClampedSwiGLU(1.25, 1.702, 1.0), "interleaved": True, "bias": True}
-PRODUCTS = {
-    "experts with few rows": partial(applying_experts, 3, 288, 136, bfloat16),
-    "experts with more rows": partial(applying_experts, 70, 288, 136, float16, activation="gelu", gated=False),
-    "experts that learn": partial(
-        applying_experts, 200, 288, 136, bfloat16, learners=["tokens", "weights", "up", "down"]
-    ),
-    "float32 experts of odd size": partial(applying_experts, 70, 99, 35, float32, learners=["up"], activation="relu2"),
-    "gpt-oss with LoRA": partial(
-        applying_experts, 3, 288, 288, bfloat16, learners=["up_b"], scheme="mxfp4", rank=8, factors=float32, **GPT_OSS
-    ),
-    "int4 experts": partial(applying_experts, 3, 288, 288, bfloat16, scheme="int4 by 128 with zeros"),
-    "fp8 experts": partial(applying_experts, 70, 288, 288, bfloat16, scheme="fp8 by block", activation="gelu_tanh"),
-    "many rows": partial(projecting, 400, bfloat16),
-    "float16 rows by int8": partial(projecting, 400, float16, scheme="int8 by 64 with zeros"),
-    "quantised dense layer": quantized_layer,
-}
 CALLS = {
     "gate of few tokens": partial(gating, 33, 128, 8, bfloat16, renormalize=True, backward=True),
     "gate of many tokens": partial(gating, 9001, 128, 8, float32),
@@ -191,7 +177,20 @@ CALLS = {
     "z-loss": partial(losing, moeroute.z_loss),
     "load-balancing loss": partial(losing, moeroute.load_balancing_loss, scoring="sigmoid"),
     "loss per sequence": partial(losing, moeroute.load_balancing_loss, scoring="sigmoid", per_sequence=True),
-    **PRODUCTS,
+    "experts with few rows": partial(applying_experts, 3, 288, 136, bfloat16),
+    "experts with more rows": partial(applying_experts, 70, 288, 136, float16, activation="gelu", gated=False),
+    "experts that learn": partial(
+        applying_experts, 200, 288, 136, bfloat16, learners=["tokens", "weights", "up", "down"]
+    ),
+    "float32 experts of odd size": partial(applying_experts, 70, 99, 35, float32, learners=["up"], activation="relu2"),
+    "gpt-oss with LoRA": partial(
+        applying_experts, 3, 288, 288, bfloat16, learners=["up_b"], scheme="mxfp4", rank=8, factors=float32, **GPT_OSS
+    ),
+    "int4 experts": partial(applying_experts, 3, 288, 288, bfloat16, scheme="int4 by 128 with zeros"),
+    "fp8 experts": partial(applying_experts, 70, 288, 288, bfloat16, scheme="fp8 by block", activation="gelu_tanh"),
+    "many rows": partial(projecting, 400, bfloat16),
+    "float16 rows by int8": partial(projecting, 400, float16, scheme="int8 by 64 with zeros"),
+    "quantised dense layer": quantized_layer,
 }
 
 if __name__ == "__main__":

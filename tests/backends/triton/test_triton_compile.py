@@ -17,13 +17,28 @@ import torch
 
 import moeroute
 from moeroute.bench import MODELS
+from moeroute.ops.quantization import FORMATS
 from support import Inputs
 from support.quantized import CHECKPOINT_SCHEMES
-from support.triton_calls import CALLS, DEEPSEEK, GPT_OSS, PRODUCTS, applying_experts, gating, moving_rows, run_compiled
+from support.triton_calls import CALLS, DEEPSEEK, GPT_OSS, applying_experts, gating, moving_rows, run_compiled
 
 triton = pytest.importorskip("triton")
 
 ROW_KERNELS = {"_permute", "_unpermute", "_by_slot", "_by_chain"}
+PRODUCT_KERNELS = {"_grouped_gemm", "_grouped_outer", "_clear_tail"}
+# Other calls compile the same lines as these do, at other sizes.
+RESIZED = {
+    "gate of many tokens",
+    "widest tile",
+    "grouped route",
+    "plan in two launches",
+    "plan of many experts",
+    "wide routing map",
+    "float32 rows",
+    "load-balancing loss",
+    "experts with few rows",
+}
+MOST_SHARED_MEMORY = ["experts that learn", "int4 experts"]  # The largest tiles, and the most stages.
 
 
 def calls_of_models():
@@ -37,7 +52,7 @@ def calls_of_models():
 
 
 def calls_of_formats():
-    schemes = None, *CHECKPOINT_SCHEMES
+    schemes = dict.fromkeys([None, *FORMATS, *CHECKPOINT_SCHEMES])
     for scheme, dtype, count in itertools.product(schemes, (torch.bfloat16, torch.float16), (3, 70, 200)):
         options = GPT_OSS if scheme == "mxfp4" else {}
         yield partial(applying_experts, count, 1056, 544, dtype, learners=["tokens"], scheme=scheme, **options)
@@ -95,10 +110,13 @@ def assert_efficient(built):
             assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(binary["accesses"]), binary
 
 
-@pytest.mark.parametrize("arch", [90, *(pytest.param(arch, marks=pytest.mark.slow) for arch in (80, 86, 100, 120))])
-def test_every_kernel_and_option(arch):
-    built = binaries("options", arch)
-    assert {binary["kernel"] for binary in built} == every_kernel() - ({"_clear_tail"} if arch != 90 else set())
+@pytest.mark.parametrize(
+    ("which", "arch"),
+    [("options", 90), *(pytest.param("sizes", arch, marks=pytest.mark.slow) for arch in (75, 80, 86, 90, 100, 120))],
+)
+def test_every_kernel_and_option(which, arch):
+    built, unused = binaries(which, arch), {75: PRODUCT_KERNELS, 90: set()}.get(arch, {"_clear_tail"})
+    assert {binary["kernel"] for binary in built} == every_kernel() - unused
     assert any(binary["kernel"] in ROW_KERNELS and binary["whole_vectors"] for binary in built)
     assert_efficient(built)
 
@@ -123,8 +141,9 @@ def test_every_format_and_size_class(arch):
 
 if __name__ == "__main__":
     calls = {
-        "options": CALLS.values,
-        "products": PRODUCTS.values,
+        "options": lambda: [call for name, call in CALLS.items() if name not in RESIZED],
+        "sizes": CALLS.values,
+        "products": lambda: [CALLS[name] for name in MOST_SHARED_MEMORY],
         "models": calls_of_models,
         "formats": calls_of_formats,
     }
