@@ -132,9 +132,9 @@ def load_weights(
         tile = round_to(tl.load(cells, below(n, W.n, N) & below(k, W.k, K), other=0.0), DTYPE)
     else:
         if W.transposes:
-            tile = tl.trans(_dequantize(matrix, step, block, K, N, W))
+            tile = tl.trans(_dequantize(matrix, step, block, DTYPE, K, N, W))
         else:
-            tile = _dequantize(matrix, block, step, N, K, W)
+            tile = _dequantize(matrix, block, step, DTYPE, N, K, W)
         NEEDS_RANGE: tl.constexpr = tl.float16 == DTYPE and W.scaled == "values"
         tile = round_to_tf32(widen(tile)) if NEEDS_RANGE else round_to(tile, DTYPE)
     return tile
@@ -179,7 +179,13 @@ def _load_scales(panels: tl.tensor, n: tl.tensor, group: tl.tensor, exists: tl.t
 
 @triton.jit
 def _dequantize(
-    panels: tl.tensor, block: tl.tensor, step: tl.tensor, N: tl.constexpr, K: tl.constexpr, W: tl.constexpr
+    panels: tl.tensor,
+    block: tl.tensor,
+    step: tl.tensor,
+    DTYPE: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    W: tl.constexpr,
 ) -> tl.tensor:
     """A tile of the matrix as it is stored, in bfloat16 or float32."""
     P: tl.constexpr = W.packing
@@ -198,6 +204,10 @@ def _dequantize(
         zeros = tl.load(panels + P.zeros_offset + _in_panels(n, group, 1, W), exists, other=0)
         tile -= zeros.to(tl.int8).to(tl.float32).to(tile.dtype)[:, :, None]
     if W.scaled == "values":
-        scales = for_arithmetic(_load_scales(panels, n, group, exists, W))[:, :, None]
-        tile = tile * scales if scales.dtype == tile.dtype else widen(tile) * widen(scales)
+        scales = _load_scales(panels, n, group, exists, W)[:, :, None]
+        # A product in bfloat16 is quicker, and loses nothing if that is the rows' type or the scale is a power of two.
+        if P.name == "mxfp4" or (scales.dtype == tl.bfloat16 and tl.bfloat16 == DTYPE):
+            tile = round_to(tile * for_arithmetic(scales), tl.bfloat16)
+        else:
+            tile = widen(tile) * widen(scales)
     return tl.reshape(tile, (N, K))
