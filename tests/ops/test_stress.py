@@ -1,21 +1,19 @@
-"""Many seeded random calls, long loops and oversized arguments. `make stress` makes 100,000 calls."""
+"""Many seeded random calls, sequences of them, long loops and oversized arguments. `make stress` runs them all."""
 
-import multiprocessing
 import random
-import sys
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 from test_arguments import BAD_CALLS, VALID
 
 import moeroute
-from support import Inputs, guard_outputs
+from support import Inputs, guard_outputs, noting
+from support.processes import cap_memory, in_a_fresh_process, memory_bytes, on_linux
 from support.random_calls import CALLS, EVERY_GATE, FEW_GATES, Draw
+from support.sequences import layers, run_sequence
 
 CALLS_PER_TEST = 2000
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+SEQUENCES_PER_TEST = 20
 
 
 def stress(seeds, backend, device, largest, gates):
@@ -23,13 +21,9 @@ def stress(seeds, backend, device, largest, gates):
         pytest.skip("stress is for compiled kernels; the property tests make the same calls here")
     for seed in seeds:
         call = CALLS[seed % len(CALLS)]
-        try:
-            with guard_outputs():
-                for variation in range(3 if seed % 11 == 0 else 1):  # Later ones find their calls prepared.
-                    call(Draw(random.Random(seed), device, largest, gates, variation))
-        except Exception as error:
-            error.add_note(f"in {call.__name__}, seed {seed}")
-            raise
+        with noting(f"{call.__name__}, seed {seed}"), guard_outputs():
+            for variation in range(3 if seed % 11 == 0 else 1):  # Later ones find their calls prepared.
+                call(Draw(random.Random(seed), device, largest, gates, variation))
 
 
 def test_a_slice_of_the_random_calls(backend, device):
@@ -43,14 +37,14 @@ def test_all_the_random_calls(backend, device, first_seed):
     stress(range(first_seed, first_seed + CALLS_PER_TEST), backend, device, 700, EVERY_GATE)
 
 
-def in_a_fresh_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def memory_bytes(field):
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status[field].split()[0]) * 1024
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("first_seed", range(0, 200, SEQUENCES_PER_TEST))
+def test_sequences_of_changing_modes_threads_and_sizes(first_seed, set_threads):
+    kept = list(layers("cpu"))
+    for seed in range(first_seed, first_seed + SEQUENCES_PER_TEST):
+        with noting(f"seed {seed}"):
+            run_sequence(Draw(random.Random(seed), "cpu", 300), kept, 50, CALLS)
 
 
 def growth_over_a_loop(steps):
@@ -81,10 +75,7 @@ def test_memory_stays_flat(steps):
 
 
 def refusals_under_a_memory_cap():
-    import resource
-
-    cap = memory_bytes("VmSize") + 2**27
-    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    cap_memory(2**27)
     refused = 0
     for function, changes, message in BAD_CALLS:
         with pytest.raises(moeroute.ArgumentError, match=message):

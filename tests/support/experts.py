@@ -47,14 +47,18 @@ class Layer:
         self.frozen = {name: moeroute.quantize(self.parts.pop(name), format, **options) for name in ("up", "down")}
         return self
 
-    def _apply(self, source, *tensors):
-        parts = dict(zip(self.parts, tensors, strict=True)) | self.frozen
+    def projections(self, parts):
+        parts = parts | self.frozen
 
         def projection(name, scale):
             lora = moeroute.LoRA(parts[f"{name}_a"], parts[f"{name}_b"], scale) if f"{name}_a" in parts else None
             return moeroute.Projection(parts[name], parts.get(f"{name}_bias"), lora)
 
-        projections = projection("up", 0.5), projection("down", -0.75)
+        return projection("up", 0.5), projection("down", -0.75)
+
+    def _apply(self, source, *tensors):
+        parts = dict(zip(self.parts, tensors, strict=True))
+        projections = self.projections(parts)
         return source.apply_experts(parts["tokens"], self.ids, parts["weights"], *projections, **self.options)
 
 
