@@ -261,3 +261,12 @@ def test_the_benchmark_compiles_for_each_shape_counts_without_waiting_and_names_
         assert formulations.count(torch.tensor([2, 0, 2]), 4).tolist() == [1, 0, 2, 0]
     with mock.patch.object(torch.cuda, "get_device_name", {CUDA: "a GPU"}.get):
         assert results.describe_machine(CUDA)["device"] == "a GPU"
+
+
+def test_a_permute_that_leaves_its_tail_unwritten_does_not_wait_to_erase_it(monkeypatch, inputs):
+    monkeypatch.setattr(pool, "LEAST_BYTES", 1)
+    monkeypatch.setattr(pool, "erase", erase := mock.Mock())
+    for device, erasures in ("meta", 0), ("cpu", 1):  # Like a GPU's, meta tensors give Python no value.
+        plan = moeroute.make_plan(torch.zeros(4, 2, dtype=torch.int32, device=device), 3)
+        moeroute.permute(torch.ones(4, 8, device=device), plan, zero_tail=False)
+        assert erase.call_count == erasures
