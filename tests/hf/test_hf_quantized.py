@@ -136,7 +136,7 @@ def test_it_compiles_whole(family, compiler):
 
 def torchao_model(family, kind, **options):
     torchao = pytest.importorskip("torchao.quantization")
-    model, config = small_model(family), getattr(torchao, kind)(**options)
+    model, config = small_model(family), getattr(torchao, kind)(version=2, **options)
     names = [name for name, _ in model.named_parameters() if name.endswith(("_proj", "q_proj.weight"))]
     torchao.quantize_(model, torchao.FqnToConfig(dict.fromkeys(names, config)), filter_fn=None)
     return model, names
@@ -150,7 +150,7 @@ def test_torchaos_weights_are_served_value_for_value(tmp_path, kind, format):
     from torchao.quantization import quant_api
 
     config = copy.deepcopy(model.config)
-    config.quantization_config = transformers.TorchAoConfig(getattr(quant_api, kind)())
+    config.quantization_config = transformers.TorchAoConfig(getattr(quant_api, kind)(version=2))
     config.save_pretrained(tmp_path)
     tensors, metadata = flatten_tensor_state_dict(model.state_dict())
     pytest.importorskip("safetensors.torch").save_file(tensors, tmp_path / "model.safetensors", metadata)

@@ -19,6 +19,7 @@ from moeroute.ops.projection import (
     cast,
     check_projection,
     needs_cast,
+    packed_spec,
     take_apart,
 )
 from moeroute.ops.quantized import QuantizedWeight
@@ -65,7 +66,7 @@ def serves(weight: Tensor) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Maybe = None) -> Tensor:
     """`F.linear`, on our product where that `serves` the weight. `weight` may be quantised."""
     if isinstance(weight, QuantizedWeight):
-        spec, weight = ProjectionSpec(weight.packing), weight.packed
+        spec, weight = packed_spec(weight), weight.packed
     elif serves(weight) and _suits(x, weight):
         spec = PLAIN
     else:

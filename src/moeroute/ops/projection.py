@@ -1,9 +1,11 @@
 """An expert's linear map, as users give it and as the operators take it."""
 
+from operator import index
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from moeroute.backends.formats import FLOATING as NOT_PACKED
 from moeroute.backends.formats import Format, matrix_shape
@@ -51,12 +53,19 @@ class ProjectionSpec(NamedTuple):
 PLAIN = ProjectionSpec()
 
 
+def packed_spec(weight: QuantizedWeight) -> ProjectionSpec:
+    format = weight.packing
+    if is_dynamo_compiling():  # `dynamic=True` makes these symbolic, and torch 2.10 then reads none of its properties.
+        format = format._replace(n=index(format.n), k=index(format.k), group_size=index(format.group_size))
+    return ProjectionSpec(format)
+
+
 def take_apart(name: str, projection: Any) -> tuple[ProjectionSpec, Any, Any, Any, Any]:
     """The spec, and the weight's memory, the bias and LoRA's two factors."""
     weight, bias, lora = projection if isinstance(projection, Projection) else (projection, None, None)
     spec = PLAIN
     if isinstance(weight, QuantizedWeight):
-        spec, weight = ProjectionSpec(weight.packing), weight.packed
+        spec, weight = packed_spec(weight), weight.packed
     if lora is None:
         return spec, weight, bias, None, None
     if not isinstance(lora, LoRA):
