@@ -3,6 +3,7 @@
 python benchmarks/experts.py [ROW]...
 """
 
+import torch
 from torch import bfloat16, float16, float32
 
 import expert_peers
@@ -23,6 +24,8 @@ def in_formats(work, tokens, formats=FORMATS):
 
 
 FEW_ROWS = [1, 8, 32]
+# Without AVX-512, PyTorch's backward pass in bfloat16 takes seconds a call, which makes it no peer.
+TRAINED_TYPES = [float32, bfloat16] if torch.backends.cpu.get_cpu_capability() == "AVX512" else [float32]
 TRANSFORMERS, ZENTORCH = Goal(against="transformers"), Goal(1, 0.9, "zentorch")
 ROWS = {
     "decode": GoalRow(
@@ -35,7 +38,7 @@ ROWS = {
     ),
     "training": GoalRow(
         "Experts, forward + backward",
-        grid("experts", [GRANITE], [512], [float32, bfloat16], backward=True),
+        grid("experts", [GRANITE], [512, 1024], TRAINED_TYPES, backward=True),
         [Goal(1.8, 1.4, "transformers")],
     ),
     "formats": GoalRow("Quantised experts", in_formats("experts", [1, 16, 512]), [Goal(2.5, against="llama.cpp")]),

@@ -76,6 +76,12 @@ def test_any_number_of_rows_where_the_up_half_starts_within_a_panel(format):
         assert_same_bits(layer.ours(tokens[:count], weights[:count]), whole[:count])
 
 
+def test_no_token_of_narrow_experts_loses_much():
+    layer = Layer(Inputs("cpu"), 8000, 2, 256, 128).quantize("int8")
+    layer.ids = torch.tensor([[0, -1]] * 8000)
+    assert_by_token(layer.ours(*layer.tensors), layer.formula(*layer.tensors))
+
+
 @each_format
 def test_a_few_large_channels_do_not_drown_the_rest(format):
     layer = Layer(Inputs("cpu"), 30, 2, 1024, 256).quantize(format)

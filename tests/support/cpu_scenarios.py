@@ -199,8 +199,8 @@ def floating_products():
 def packed_products():
     inputs = Inputs("cpu")
     for scheme in "int8 by row", "int4 by 128 with zeros", "fp8 by block", "mxfp4":
-        weight, exact = checkpoint_codes(inputs, scheme, 1, 70, 200)
-        rows, weight = inputs.integers(-127, 128, 11, 200).bfloat16(), weight.like(at_page_end(weight.packed[0]))
+        weight, exact = checkpoint_codes(inputs, scheme, 1, 70, 328)
+        rows, weight = inputs.integers(-127, 128, 11, 328).bfloat16(), weight.like(at_page_end(weight.packed[0]))
         rows[:, ::32] = 127  # So that no rounding changes them.
         whole = linear(at_page_end(rows), weight)
         assert_by_row(whole, rows.double() @ exact[0].T)

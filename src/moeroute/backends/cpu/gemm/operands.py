@@ -18,6 +18,7 @@ Gather = Callable[[Tensor, Maybe, int], Tensor]
 """Takes the weight, the offsets and the number of rows."""
 
 _MOST_VALUE_BYTES = {"fp8": 4, "int8": 2}  # In a rounded row, on any processor.
+_SHORT_K = 256  # Over so few terms errors hardly average out, so the rows are rounded in the finest groups.
 
 
 class Block(NamedTuple):
@@ -84,6 +85,8 @@ def _gatherer(weight: Meta) -> Gather:
 
 
 def _rounded_group(format: Format) -> int:
+    if format.k <= _SHORT_K and format.name != "fp8":
+        return CHUNK_K
     return ROUNDED_GROUP if format.is_by_row else math.gcd(format.group_size, ROUNDED_GROUP)
 
 
