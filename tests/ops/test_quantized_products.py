@@ -22,8 +22,8 @@ GPT_OSS = {"activation": ClampedSwiGLU(7, 1.702, 1), "interleaved": True, "bias"
 @pytest.mark.parametrize("scheme", CHECKPOINT_SCHEMES)
 def test_every_value_is_decoded_exactly(inputs, guarded, scheme):
     """Small integers survive any rounding of the rows, so only float32's error is left."""
-    weight, exact = checkpoint_codes(inputs, scheme, 2, 70, 200)
-    rows, offsets = inputs.integers(-127, 128, 12, 200, dtype=torch.float32), inputs.tensor([1, 11], torch.int32)
+    weight, exact = checkpoint_codes(inputs, scheme, 2, 70, 264)
+    rows, offsets = inputs.integers(-127, 128, 12, 264, dtype=torch.float32), inputs.tensor([1, 11], torch.int32)
     rows[:, ::32], incoming = 127, inputs.normal(12, 70)
     found = with_gradients(lambda x: grouped_linear(x, weight, offsets), [rows], incoming)
     wanted = with_gradients(lambda x: formulas.grouped_linear(x, exact, offsets), [rows.double()], incoming)

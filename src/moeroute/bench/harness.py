@@ -1,5 +1,6 @@
 """Check each contender, then time those that are right."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from moeroute.bench.workloads import WORKLOADS, Call, Peer, Workload, sample
 
 _PEER_TOLERANCE = 0.05  # Peers may round every step to bfloat16.
 _GPU_BATCH_BYTES = 2**29
+_COLD_BYTES = 2**29  # More than a CPU's caches hold.
 _GRAPHS_PER_FUNCTION = 64
 
 
@@ -62,7 +64,7 @@ def measure(
         moved = None
         if workload.moved_rows is not None and not case.backward:
             moved = workload.moved_rows(batches[0]) * case.model.hidden * case.dtype.itemsize
-            contenders[COPY] = [_copy(batch, moved) for batch in batches]
+            contenders[COPY] = _copies(batches, moved, workload.reads_weights)
         modes = {"calls": {name: timing.plain_sampler(calls, device) for name, calls in contenders.items()}}
         if not _agree(_fingerprint(workload, batches[0], ours[0]), expected):
             raise CheckError(f"{case} gives another result once warm, or a peer has changed its inputs")
@@ -141,6 +143,15 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
     return found.shape == expected.shape and bool((found - expected).norm() <= _PEER_TOLERANCE * expected.norm())
 
 
-def _copy(batch: Batch, moved_bytes: int) -> Call:
-    source, target = (batch.activation(role, moved_bytes // 8 + 1, dtype=torch.float32) for role in ("from", "to"))
-    return partial(target.copy_, source)
+def _copies(batches: Sequence[Batch], moved_bytes: int, is_cold: bool) -> list[Call]:
+    """On a CPU, where batches share their memory, a cold copy takes the next piece of a large buffer each time."""
+    pieces = 1 + _COLD_BYTES // max(moved_bytes, 2**16) if is_cold and batches[0].device.type == "cpu" else 1
+    turns, shape = itertools.cycle(range(pieces)), (pieces, moved_bytes // 8 + 1)
+
+    def copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Tensor:
+        return targets[turn := next(turns)].copy_(sources[turn])
+
+    def pieces_of(batch: Batch, role: str) -> Sequence[Tensor]:
+        return batch.activation(role, *shape, dtype=torch.float32).unbind()
+
+    return [partial(copy, pieces_of(batch, "to"), pieces_of(batch, "from")) for batch in batches]

@@ -35,6 +35,8 @@ class Workload(NamedTuple):
     """The part of a result on which a peer must agree."""
     calls_per_pass: int = 32
     """How many differently routed batches the smallest cases take in turn."""
+    reads_weights: bool = False
+    """What it moves comes from memory, never from the caches, so the copy's must too."""
 
 
 def sample(tensor: Tensor, most: int = CHECKED_ROWS) -> Tensor:
@@ -163,7 +165,7 @@ WORKLOADS = {
     ),
     "path": Workload(lambda b: partial(_path, b.logits, b.tokens, b.model.k, b.options), _judge_path),
     "experts": _EXPERTS,
-    "experts_reading": _EXPERTS._replace(moved_rows=_weights_as_rows),
+    "experts_reading": _EXPERTS._replace(moved_rows=_weights_as_rows, reads_weights=True),
 }
 """By name. "permute" includes making the plan, and "path" is gate, plan, permute and unpermute.
 
