@@ -11,7 +11,7 @@ MISTAKES = {
     # An operator called with the wrong spec, with too few arguments, and with a tensor for a size.
     "ops/gate.py": ("_gate_backward(spec, grad_weights,", "_gate_backward(logits, grad_weights,"),
     "ops/permute.py": ("index, None, None, None, tokens, start, end)", "index, None)"),
-    "ops/fused_experts.py": ("make_plan(ids, MAX_INDEX)", "make_plan(ids, ids)"),
+    "ops/fused_experts.py": ("[0]), ids, MAX_INDEX)", "[0]), ids, grad)"),
     # A prepared call with its arguments out of order, and one prepared for too few operands.
     "ops/plan.py": ("(options, expert_ids, capacity)", "(options, capacity, expert_ids)"),
     "ops/route.py": ("else None, mask, replay)", "else None, mask)"),

@@ -218,7 +218,7 @@ def test_a_command_makes_its_gpu_current_and_reports_that_ones_memory():
         with pytest.raises(typer.BadParameter, match="sees 2 CUDA devices"):
             options._select_device("cuda:2")
         assert torch.cuda.set_device.call_args_list == [mock.call(0), mock.call(1)]
-        line = generate.memory_in_use(SimpleNamespace(parameters=list, device=CUDA))
+        line = generate._memory_in_use(SimpleNamespace(parameters=list, device=CUDA))
     assert line.endswith("Peak GPU memory: 2.50 GB.")
 
 
