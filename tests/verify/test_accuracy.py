@@ -66,3 +66,10 @@ def test_guard_bytes_catch_a_stray_write():
         out = allocator(torch.device("cpu"), torch.float32)(3)
         assert out.isnan().all()
         ctypes.memset(out.data_ptr() + out.nbytes, 0, 1)
+
+
+@pytest.mark.parametrize(("gap", "passes"), [(1e-8, True), (1e-5, False)])
+def test_groups_with_a_barred_expert_may_swap_only_within_the_same_margin(gap, passes):
+    logits, bias = torch.tensor([[0, 0, gap, 0]]), torch.tensor([1, -inf, 1, -inf])
+    choice = torch.tensor([[0.5]]), torch.tensor([[0]], dtype=torch.int32)
+    assert judge_gate(choice, logits, 1, scoring="sigmoid", bias=bias, groups=Groups(2, 1, 1)).passed == passes

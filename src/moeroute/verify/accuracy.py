@@ -115,6 +115,7 @@ def _is_near_tie(ids: Tensor, logits: Tensor, scoring: str, bias: Tensor | None,
     scores = formulas.scores(logits, scoring)
     offsets = torch.zeros_like(scores) if bias is None else bias.double()
     ratings, size = scores + offsets, scores.maximum(offsets.abs()).maximum((scores + offsets).abs())
+    size = size.nan_to_num(0, 0, 0)  # What is not finite is exact, and must not hide its group's other sizes.
     low, high = _interval(logits.double(), None) if bias is None else _interval(ratings, size)
     right = (ids >= 0).all(-1)
     ids = ids.clamp(min=0)
@@ -135,6 +136,6 @@ def _is_near_tie(ids: Tensor, logits: Tensor, scoring: str, bias: Tensor | None,
 
 def _interval(values: Tensor, size: Tensor | None) -> tuple[Tensor, Tensor]:
     """2 float32 ulp of `size` either side of each value, with NaN above infinity."""
-    slack = 0 if size is None else (2 * (size * 2.0**-23 + 2.0**-149)).nan_to_num(0, 0, 0)
+    slack = 0 if size is None else 2 * (size * 2.0**-23 + 2.0**-149)
     values = values.nan_to_num(2e300, 1e300, -1e300)
     return values - slack, values + slack
