@@ -18,9 +18,8 @@ from moeroute.backends.protocol import (
     UnpermuteLaunch,
 )
 from moeroute.runtime.memory import allocator
-from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots, contiguous
+from moeroute.runtime.metadata import Fixed, Flat, Maybe, Rows, Slots, contiguous
 
-Maybe = Tensor | None
 Product = Callable[[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe], Tensor]
 """A GEMM that neither gathers nor has an epilogue. It takes rows, weight, bias, low, lora and offsets."""
 

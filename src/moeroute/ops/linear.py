@@ -34,10 +34,9 @@ from moeroute.runtime.checks import (
     check_tensor,
     wrong_shape,
 )
-from moeroute.runtime.metadata import Fixed, Rows, Strided
+from moeroute.runtime.metadata import Fixed, Maybe, Rows, Strided
 from moeroute.runtime.private import reshape_result
 
-Maybe = Tensor | None
 _SERVED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 

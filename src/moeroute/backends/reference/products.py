@@ -23,9 +23,7 @@ from moeroute.backends.reference.permute import permute
 from moeroute.backends.reference.scores import widest_float
 from moeroute.backends.reference.unpermute import unpermute
 from moeroute.runtime.memory import Allocator, allocator
-from moeroute.runtime.metadata import Fixed, Rows, Slots
-
-Maybe = Tensor | None
+from moeroute.runtime.metadata import Fixed, Maybe, Rows, Slots
 
 
 def gemm(spec: GemmSpec, inputs: GemmInputs) -> GemmLaunch:

@@ -9,9 +9,7 @@ from moeroute.backends.cpu.launch import BYTES_PER_THREAD, CPU, FLOAT_CODES, Ker
 from moeroute.backends.cpu.limits import OUTER_M, OUTER_N, OUTER_STRIP, OUTER_WORKSPACE
 from moeroute.backends.protocol import ActivationBackwardLaunch, ActivationBackwardSpec, OuterLaunch, OuterSpec
 from moeroute.runtime.memory import allocator
-from moeroute.runtime.metadata import Fixed, Rows, Slots
-
-Maybe = Tensor | None
+from moeroute.runtime.metadata import Fixed, Maybe, Rows, Slots
 
 
 def outer(spec: OuterSpec, left: Rows, right: Rows, offsets: Fixed | None) -> OuterLaunch:

@@ -16,8 +16,7 @@ from moeroute.backends.formats import FLOATING, matrices_of
 from moeroute.backends.protocol import GemmInputs, GemmLaunch, GemmSpec
 from moeroute.backends.reference.products import by_matmul
 from moeroute.runtime.memory import allocator
-
-Maybe = Tensor | None
+from moeroute.runtime.metadata import Maybe
 
 
 def gemm(spec: GemmSpec, inputs: GemmInputs) -> GemmLaunch:

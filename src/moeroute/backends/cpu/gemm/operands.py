@@ -11,9 +11,8 @@ from moeroute.backends.cpu.launch import BYTES_PER_THREAD, CPU, Kernel, parts
 from moeroute.backends.cpu.limits import GROUP_TRAILER, ROUNDED_GROUP
 from moeroute.backends.formats import CHUNK_K, FLOATING, PANEL_N, Format, matrices_of
 from moeroute.runtime.memory import allocator
-from moeroute.runtime.metadata import Meta, Rows, contiguous_strides
+from moeroute.runtime.metadata import Maybe, Meta, Rows, contiguous_strides
 
-Maybe = Tensor | None
 Gather = Callable[[Tensor, Maybe, int], Tensor]
 """Takes the weight, the offsets and the number of rows."""
 

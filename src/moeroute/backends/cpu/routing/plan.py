@@ -21,10 +21,9 @@ from moeroute.backends.protocol import (
 )
 from moeroute.runtime.checks import MAX_INDEX
 from moeroute.runtime.memory import allocator
-from moeroute.runtime.metadata import Flat, Slots, contiguous
+from moeroute.runtime.metadata import Flat, Maybe, Slots, contiguous
 
 _SLOTS_PER_THREAD = 16_384
-Maybe = Tensor | None
 
 
 def make_plan(spec: PlanSpec, ids: Slots) -> PlanLaunch:

@@ -14,9 +14,8 @@ from moeroute.backends.cpu.launch import (
 )
 from moeroute.backends.cpu.limits import SHORT_BATCH, SHORT_LOOKAHEAD, TERM_BYTES, TERMS_AHEAD, TERMS_PER_BATCH
 from moeroute.backends.protocol import Addends, UnpermuteBackwardLaunch, UnpermuteBackwardSpec, UnpermuteLaunch
-from moeroute.runtime.metadata import Rows, Slots
+from moeroute.runtime.metadata import Maybe, Rows, Slots
 
-Maybe = Tensor | None
 _SHORT_ROW, _SHORT_UNIT = 256, 32  # In values. Each number of units is a kernel.
 
 

@@ -12,9 +12,8 @@ from moeroute.backends.triton.indexing import block_of
 from moeroute.backends.triton.kernel import Kernel
 from moeroute.backends.triton.overlap import await_inputs
 from moeroute.backends.triton.target import power_of_two, whole_vectors
-from moeroute.runtime.metadata import Rows, Slots
+from moeroute.runtime.metadata import Maybe, Rows, Slots
 
-Maybe = Tensor | None
 _REGISTERS = 128
 _WARPS, _TILE, _MOST_COLUMNS = 4, 1024, 256  # A row goes to one warp, which sums it without a barrier.
 

@@ -30,8 +30,8 @@ from moeroute.backends.triton.overlap import await_inputs
 from moeroute.backends.triton.private import loop_bound
 from moeroute.backends.triton.target import ALL_REGISTERS, VECTOR_BYTES, vector_width, whole_vectors
 from moeroute.runtime.memory import allocator
+from moeroute.runtime.metadata import Maybe
 
-Maybe = Tensor | None
 RowsLaunch = Callable[[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe], Tensor]
 """A `GemmLaunch` that does not combine, and so takes neither `slot_to_row` nor `weights`."""
 

@@ -13,9 +13,8 @@ from moeroute.backends.triton.gemm.pytorch import is_plain, with_grouped_mm, wit
 from moeroute.backends.triton.routing.permute import permute
 from moeroute.backends.triton.routing.unpermute import unpermute
 from moeroute.runtime.memory import allocator
-from moeroute.runtime.metadata import Fixed, Rows, contiguous
+from moeroute.runtime.metadata import Fixed, Maybe, Rows, contiguous
 
-Maybe = Tensor | None
 _AMPERE = 80  # On older GPUs Triton does not use the tensor cores.
 
 

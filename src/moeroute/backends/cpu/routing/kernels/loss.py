@@ -95,9 +95,8 @@ def build(dtype: str, scoring: str, balancing: bool) -> Callable[..., None]:
             pull = nearest, centre - nearest, read(F32, grad, 0) * read(F32, factor, sequence) / row_sum
             for expert in range(0, whole, LANES):
                 store_floats(kind, out + expert * size, gradient(row, pull, expert))
-            if (
-                whole < experts
-            ):  # A whole vector is quicker, and what it spills into this part's later rows is replaced.
+            if whole < experts:
+                # A whole vector is quicker, and what it spills into this part's later rows is replaced.
                 room = min(LANES, (last - token) * experts - whole)
                 store_floats(kind, out + whole * size, gradient(row, pull, whole, experts - whole), room)
 
