@@ -5,6 +5,7 @@ python benchmarks/cpu.py [ROW]...
 
 from torch import bfloat16, float16, float32
 
+import entry_points
 import gate_peers
 import real_loop
 from cpu_tables import grid, run_command
@@ -72,8 +73,7 @@ ROWS = {
     ),
     "real-loop": GoalRow(
         "Plan to unpermute, real loop",
-        grid(real_loop.WORK, [MIXTRAL, GRANITE, QWEN3], [32, 256, 2048])
-        + grid(real_loop.WORK, [QWEN15], [512], [float32]),
+        grid("shuffle", [MIXTRAL, GRANITE, QWEN3], [32, 256, 2048]) + grid("shuffle", [QWEN15], [512], [float32]),
         [Goal(2.5, 1.2)],
     ),
     "narrow": GoalRow(
@@ -102,7 +102,7 @@ ROWS = {
 
 def measure_row(row, seconds, compiled):
     if row is ROWS["real-loop"]:
-        return [real_loop.measure(case) for case in row.cases]
+        return [real_loop.measure(case, entry_points.PEERS, entry_points.WORKLOADS) for case in row.cases]
     return run([row], pytorch_peers(compiled) + gate_peers.INSTALLED, "cpu", seconds).rows[0][1]
 
 

@@ -1,4 +1,4 @@
-"""Plan, permute and unpermute as a program calls them, which a tight loop on one shape flatters.
+"""Calls as a program makes them, which a tight loop on one shape flatters.
 
 T changes on every call. Between calls there is a pause, and other tensors come and go. The figure is the mean.
 """
@@ -6,54 +6,39 @@ T changes on every call. Between calls there is a pause, and other tensors come 
 import random
 import statistics
 import time
-from functools import partial
 
 import torch
 
-import moeroute
-from moeroute.bench import OURS, Batch, Case, Result, formulations
-from moeroute.verify import accuracy
+from moeroute.bench import OURS, Batch, Case, Result, harness
+from moeroute.bench.transforms import with_backward
 
-WORK = "real loop"
-_STEPS, _UNTIMED_STEPS = 60, 8
+_UNTIMED_STEPS = 4
 _PAUSE_SECONDS = 0.005
 _OTHER_TENSORS = 3
+_CPU = torch.device("cpu")
 
 
-def ours(tokens, ids, weights, experts):
-    plan = moeroute.make_plan(ids, experts)
-    return moeroute.unpermute(moeroute.permute(tokens, plan), plan, weights)
+def measure(case: Case, peers, workloads, steps: int = 60) -> Result:
+    """T is drawn from a quarter of `case.tokens` up to it, in steps of 4. Contenders take each T in random order.
 
-
-def in_pytorch(combine, tokens, ids, weights, experts):
-    rows, order, _ = formulations.sort_and_select(tokens, ids, experts)
-    return combine(rows, formulations.invert(order).view(ids.shape), weights)
-
-
-CONTENDERS = {
-    OURS: ours,
-    "embedding_bag": partial(in_pytorch, formulations.embedding_bag),
-    "gather+bmm": partial(in_pytorch, formulations.gather_bmm),
-}
-
-
-def measure(case: Case, steps: int = _STEPS) -> Result:
-    """T is drawn from a quarter of `case.tokens` up to it. Contenders take each T in turn, in random order."""
-    batch, draw = Batch(case, torch.device("cpu"), 0, {}), random.Random(0)
-    seconds, others = {name: [] for name in CONTENDERS}, [None] * _OTHER_TENSORS
-    for step in range(_UNTIMED_STEPS + steps):
-        count = draw.randint(max(case.tokens // 4, 1), case.tokens)
-        ids, weights = batch.ids[-count:], batch.weights[-count:]
-        for name in draw.sample(list(CONTENDERS), len(CONTENDERS)):
+    They are those that the harness finds to be right, and within reach in a tight loop.
+    """
+    (tight,) = harness.measure(case, peers, _CPU, 0, workloads)
+    reach = 3 * tight.seconds[tight.rival() or OURS]
+    rivals = [peer for peer in peers if case.work in peer.works and tight.seconds.get(peer.name, 2 * reach) <= reach]
+    contenders = {OURS: workloads[case.work].prepare} | {peer.name: peer.prepare for peer in rivals}
+    seconds, others, draw = {name: [] for name in contenders}, [None] * _OTHER_TENSORS, random.Random(0)
+    for _ in range(_UNTIMED_STEPS + steps):
+        count = draw.randrange(case.tokens, (case.tokens - 1) // 4, -4)
+        batch = Batch(case._replace(tokens=count), _CPU, 0, {})
+        calls = {name: prepare(batch) for name, prepare in contenders.items()}
+        for name in draw.sample(list(calls), len(calls)):
+            call = with_backward(calls[name], batch) if case.backward else calls[name]
             others[draw.randrange(_OTHER_TENSORS)] = torch.ones(draw.randint(1, 2 * count), case.model.hidden // 2)
             time.sleep(_PAUSE_SECONDS)
-            tokens = batch.tokens[-count:].clone()  # Just written, as by a model's last operator.
             start = time.perf_counter()
-            result = CONTENDERS[name](tokens, ids, weights, case.model.experts)
+            result = call()
             seconds[name].append(time.perf_counter() - start)
-            if step == 0:
-                verdict = accuracy.judge_by_row(result, tokens.double() * weights.double().sum(1, keepdim=True))
-                assert verdict.passed, (name, verdict)
             del result
     means = {name: statistics.fmean(times[_UNTIMED_STEPS:]) for name, times in seconds.items()}
-    return Result(case, "calls", torch.get_num_threads(), means, None, {})
+    return Result(case, "calls", torch.get_num_threads(), means, None, tight.left_out)

@@ -15,6 +15,7 @@ from typing import Annotated
 import torch
 import typer
 
+import real_loop
 from entry_points import NOT_TRACEABLE, PEERS, WITH_EXPERTS, WITH_GROUPS, WITHOUT_GRADIENT, WORKLOADS
 from moeroute import Groups
 from moeroute.bench import OURS, Batch, Case, Model, Report, Row, measure
@@ -25,9 +26,11 @@ from moeroute.verify.accuracy import DTYPES
 from publishing import store
 
 CPU = torch.device("cpu")
-MOST_TOKENS = 300_000
+MOST_TOKENS, MOST_MODEL_TOKENS = 300_000, 2048
 MOST_ELEMENTS = 2**25
-MOST_PRODUCTS = 2**29
+MOST_PRODUCTS = 2**28
+REAL_LOOP_STEPS = 16
+FORMATS = ("int8", "int4", "fp8", "mxfp4")
 # For ten times the tokens. Time gets room, since the larger case also falls out of the caches.
 MOST_TIME_GROWTH, MOST_MEMORY_GROWTH = 25, 10.5
 
@@ -48,7 +51,7 @@ def draw_case(rng, work, compiled_share):
         """Even on a logarithmic scale."""
         return round(math.exp(rng.uniform(math.log(low), math.log(max(low, high)))))
 
-    tokens = size(1, MOST_TOKENS)
+    tokens = size(1, MOST_MODEL_TOKENS if work == "model" else MOST_TOKENS)
     if work == "cann_gate_3d":
         tokens += -tokens % 4
     experts, groups = size(2, min(1000, MOST_ELEMENTS // tokens)), None
@@ -59,6 +62,10 @@ def draw_case(rng, work, compiled_share):
         experts = count * max(experts // count, k, 2)
     hidden = size(8, min(8000, MOST_ELEMENTS // (tokens * k)))
     width = size(8, min(2000, MOST_PRODUCTS // (tokens * k * hidden), MOST_ELEMENTS // (experts * hidden)))
+    if work in ("quantized", "model"):  # Whole groups; and transformers' own product needs aligned rows.
+        hidden, width = hidden + -hidden % 32, width + -width % 32
+    if work == "dense":  # Its weight is all the experts' rows.
+        experts, k = 1, 1
     sizes = (experts, k, hidden, width) if work in WITH_EXPERTS else (experts, k, hidden)
     return Case(
         work,
@@ -69,6 +76,7 @@ def draw_case(rng, work, compiled_share):
         compiled=rng.random() < compiled_share and work not in NOT_TRACEABLE,
         strided=rng.random() < 0.3,
         skew=rng.choice([0, 0.25, 2]),
+        format=rng.choice(FORMATS) if work == "quantized" else None,
     )
 
 
@@ -78,6 +86,7 @@ def ratios(
     work: Works = None,
     seed: Annotated[int, typer.Option(help="Of the first case. Each case prints its own.")] = 0,
     compiled: Annotated[float, typer.Option(min=0, max=1, help="Share of cases where all is compiled.")] = 0.03,
+    real: Annotated[float, typer.Option(min=0, max=1, help="Share of the others that run in a real loop.")] = 0.2,
     worst: Annotated[int, typer.Option(min=1, help="How many cases to list.")] = 30,
     json: Annotated[Path | None, typer.Option(help="Write every timing here.")] = None,
 ):
@@ -89,9 +98,14 @@ def ratios(
         case = draw_case(rng, works[number % len(works)], compiled)
         torch.set_num_threads(rng.choice([1, 2]))
         peers = [peer._replace(compiled=case.compiled) for peer in PEERS]
-        label = f"seed {number}: {case}{' grouped' * bool(case.model.groups)} threads={torch.get_num_threads()}"
+        is_real = rng.random() < real and not case.compiled
+        flags = " grouped" * bool(case.model.groups) + " real-loop" * is_real
+        label = f"seed {number}: {case}{flags} threads={torch.get_num_threads()}"
         try:
-            (result,) = measure(case, peers, CPU, 0.1, WORKLOADS)
+            if is_real:
+                result = real_loop.measure(case, peers, WORKLOADS, REAL_LOOP_STEPS)
+            else:
+                (result,) = measure(case, peers, CPU, 0.1, WORKLOADS)
         except Exception as error:  # One fault must not hide the others.
             failures += 1
             print(f"FAILED  {label}: {type(error).__name__}: {error}", flush=True)

@@ -131,7 +131,7 @@ def test_a_stored_table_replaces_the_one_of_its_title(scripts, tmp_path, monkeyp
 def test_each_row_of_the_tables_has_cases_of_known_work(scripts, script):
     with mock.patch.dict(WORKLOADS):  # A script may add its own.
         for row in importlib.import_module(script).ROWS.values():
-            assert row.cases and {case.work for case in row.cases} <= {*WORKLOADS, "real loop"}
+            assert row.cases and {case.work for case in row.cases} <= {*WORKLOADS, "shuffle"}
 
 
 def test_every_way_in_that_the_sweep_times_agrees_with_its_peers(scripts):
@@ -146,7 +146,8 @@ def test_every_way_in_that_the_sweep_times_agrees_with_its_peers(scripts):
 
 
 def test_the_real_loop_times_contenders_that_agree(scripts):
+    import entry_points
     import real_loop
 
-    result = real_loop.measure(Case(real_loop.WORK, PLAIN, 40), steps=2)
-    assert set(result.seconds) == set(real_loop.CONTENDERS) and result.ratio() > 0
+    result = real_loop.measure(Case("shuffle", PLAIN, 40), entry_points.PEERS, entry_points.WORKLOADS, steps=2)
+    assert not result.left_out and result.ratio() > 0
