@@ -5,7 +5,7 @@ import torch
 
 from moeroute import ArgumentError
 from moeroute.ascend import npu_moe_init_routing_v2 as init_routing
-from support import assert_same_bits
+from support import assert_same_bits, each_dtype
 from support.functions import assert_close, assert_same_function, leaves
 
 pytestmark = pytest.mark.usefixtures("guarded")
@@ -80,6 +80,18 @@ def test_dynamic_rounding(inputs, scale_rows):
     assert live < 18 and rows.dtype == torch.int8
     assert_close(rows.double(), (exact / steps[:, None]).nan_to_num(0).round())
     assert_same_function(row_scale, tensors, steps, wide)
+
+
+@each_dtype
+@pytest.mark.parametrize("hidden", [1, 15, 16, 50, 1100])
+def test_dynamic_rounding_is_exact_at_any_width(inputs, dtype, hidden):
+    x, scale = inputs.normal(7, hidden + 1, dtype=dtype)[:, 1:], inputs.normal(1, hidden, dtype=dtype)
+    x[0], x[1, -1], x[2, 0] = 0, torch.nan, torch.inf
+    rows, _, _, row_scale = init_routing(x, inputs.integers(0, 1, 7, 1), scale=scale, quant_mode=1)
+    values = (x.double() * scale.double()).float().double()  # Each step is rounded to float32, as the kernels' are.
+    steps = (values.abs().amax(1) / 127).float()
+    torch.testing.assert_close(row_scale, steps, rtol=2**-23, atol=0, equal_nan=True)
+    assert_same_bits(rows, (values / row_scale[:, None]).float().nan_to_num(0).round().to(torch.int8))
 
 
 def test_no_tokens(inputs):

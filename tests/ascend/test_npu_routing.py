@@ -122,8 +122,9 @@ def test_init_routing_follows_any_row_idx(inputs, active_num):
     assert_same_bits(torch_npu.npu_moe_init_routing(x, row_idx, ids, active_num), expected)
 
 
-def test_init_routing_writes_every_row_whatever_row_idx_holds(inputs, guarded):
-    row_idx = inputs.tensor([[7, 7], [-3, 2**31 - 1]])
+@pytest.mark.parametrize("values", [[[7, 7], [-3, 2**31 - 1]], [[0, 3], [1, 1]], [[0, 3], [1, -1]]])
+def test_init_routing_writes_every_row_whatever_row_idx_holds(inputs, guarded, values):
+    row_idx = inputs.tensor(values)
     rows, positions, _ = torch_npu.npu_moe_init_routing(inputs.normal(2, 4), row_idx, inputs.integers(0, 4, 2, 2), 2)
     assert rows.isfinite().all() and sorted(positions.tolist()) == [0, 1, 2, 3]
 

@@ -88,3 +88,18 @@ def test_the_bias_moves_towards_the_mean_load(inputs, base):
     bias = torch.nn.Parameter(inputs.tensor([1.0, 1, 1]))
     update_selection_bias(bias, inputs.tensor([base, base + 1, base + 2], torch.int32), 0.25)
     assert bias.tolist() == [1.25, 1, 0.75]
+
+
+@pytest.mark.parametrize("experts", [0, 1, 7, 700])
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int32, torch.int64, torch.bfloat16, torch.float32, torch.float64])
+def test_the_bias_follows_a_load_of_any_type_and_stride(inputs, dtype, experts):
+    bias, load = inputs.normal(experts), inputs.integers(0, 9, experts, 2).to(dtype)[:, 0]
+    exact = bias + 0.25 * (load.double().sum() - experts * load.double()).sign().float()
+    update_selection_bias(bias, load.requires_grad_(dtype.is_floating_point), 0.25)
+    assert torch.equal(bias, exact) and not bias.requires_grad
+
+
+def test_a_load_that_is_not_a_number_moves_nothing(inputs):
+    bias = inputs.tensor([1.0, 2.0])
+    update_selection_bias(bias, inputs.tensor([nan, 1.0]), 0.25)
+    assert bias.tolist() == [1, 2]

@@ -102,6 +102,22 @@ def cann_permuting(count, dtype, inputs):
     return partial(moeroute.moe_token_permute_with_ep, tokens, ids, (5, 50))
 
 
+def rounding_rows(hidden, dtype, scale_rows, inputs):
+    scale = inputs.normal(scale_rows, hidden) if scale_rows else None
+    tokens, ids = inputs.normal(33, hidden, dtype=dtype), hostile(inputs, 4, 33, 2)
+    return partial(ascend.npu_moe_init_routing_v2, tokens, ids, scale=scale, expert_num=4, quant_mode=1)
+
+
+def balancing(dtype, inputs):
+    load = inputs.integers(0, 99, 700).to(dtype)
+
+    def call():
+        moeroute.update_selection_bias(bias := torch.zeros(700, device=load.device), load, 0.5)
+        return bias
+
+    return call
+
+
 def finalizing(inputs):
     index, ids = hostile(inputs, 66, 66), hostile(inputs, 8, 33, 2)
     leaves = [inputs.normal(rows, 1024, dtype=bfloat16) for rows in (66, 33, 33, 8)]
@@ -174,6 +190,10 @@ CALLS = {
     "CANN permute": partial(cann_permuting, 33, int64),
     "CANN permute of many tokens": partial(cann_permuting, 3001, int32),
     "repeated rows with addends": finalizing,
+    "int8 rows": partial(rounding_rows, 2880, bfloat16, 0),
+    "short int8 rows with a scale for each expert": partial(rounding_rows, 21, float32, 4),
+    "bias update": partial(balancing, int32),
+    "bias update from a floating load": partial(balancing, bfloat16),
     "z-loss": partial(losing, moeroute.z_loss),
     "load-balancing loss": partial(losing, moeroute.load_balancing_loss, scoring="sigmoid"),
     "loss per sequence": partial(losing, moeroute.load_balancing_loss, scoring="sigmoid", per_sequence=True),

@@ -112,7 +112,7 @@ def npu_grouped_matmul(
 def _prepare_stacked(
     options: _Options, x: Rows, weight: Strided, bias: Fixed | None, groups: Fixed
 ) -> Callable[[Tensor, Tensor, Maybe, Tensor], Tensor]:
-    dtype, spec = _check_operands(options, [x], [weight], [] if bias is None else [bias]), Grouping(options.has_sizes)
+    dtype, spec = _check_operands(options, x, weight, bias), Grouping(options.has_sizes)
     check_matrix("x", x, None, "[R, K] with a group_list")
     _check_depth(x, weight)
     check_shape("group_list", groups, INTEGER, (check_int("the number of groups", weight.shape[0], 0, MAX_EXPERTS),), x)
@@ -130,14 +130,17 @@ def _prepare_stacked(
 def _multiply_each(
     options: _Options, x: Tensors, weights: Tensors, biases: Tensors, group_list: _GroupList | None, joins: bool
 ) -> list[Tensor]:
-    dtype, tail = _check_operands(options, x, weights, biases), 0
-    for name, tensors in ("x", x), ("weight", weights):
-        for tensor in tensors:
-            check_readable(name, tensor)
-    biases = [cast("bias", bias, dtype) for bias in biases]
-    if weights[0].ndim == 3:
+    tail = 0
+    if len(weights) == 1 and getattr(weights[0], "ndim", 2) == 3:
+        _check_operands(options, x[0], weights[0], biases[0] if biases else None)
+        check_readable("weight", weights[0])
+        for bias in biases:
+            check_readable("bias", bias)
         weights, biases = weights[0].unbind(), biases[0].unbind() if biases else ()
     if group_list is not None:
+        for part in x:
+            check_tensor("x", part, FLOATING)
+            check_readable("x", part)
         is_listed = isinstance(group_list, (list, tuple))
         shape = (len(group_list),) if is_listed else check_tensor("group_list", group_list, INTEGER, x[0])
         if shape != (len(weights),):
@@ -154,15 +157,35 @@ def _multiply_each(
         raise invalid(
             "x", f"a tensor for each of the {len(weights)} groups, or one and a group_list", f"{len(x)} tensors"
         )
+    products = [_prepare_pair(options, *operands) for operands in itertools.zip_longest(x, weights, biases)]
     for run, weight in zip(x, weights, strict=True):
-        _check_depth(run, weight)
+        if run.device != x[0].device or (run.dtype is not x[0].dtype and options.autocast is None):
+            raise invalid("x", f"{x[0].dtype} on {x[0].device} like the first of x", f"{run.dtype} on {run.device}")
         if joins and weight.shape[1] != weights[0].shape[1]:
             raise wrong_shape("weight", weight, ("K", weights[0].shape[1]), " for the results to be joined")
-    products = [linear(run, weight.T, bias) for run, weight, bias in itertools.zip_longest(x, weights, biases)]
     if not joins:
         return products
     zeros = products[0].new_zeros(tail, weights[0].shape[1])
     return [torch.cat([*(rows if rows.ndim == 2 else rows[None].flatten(0, -2) for rows in products), zeros])]
+
+
+@prepared
+def _prepare_pair(
+    options: _Options, x: Rows, weight: Strided, bias: Fixed | None
+) -> Callable[[Tensor, Tensor, Maybe], Tensor]:
+    check_matrix("weight", weight, FLOATING, "[K, N], or one tensor [E, K, N]")
+    dtype = _check_operands(options, x, weight, bias)
+    _check_depth(x, weight)
+    if x.ndim == 2 and x.device.type == "cpu" and dtype is not torch.float64 and not needs_cast(dtype, x, bias):
+        multiply = grouped_matmul.prepare(Grouping(False), x, weight, bias, None)
+        return lambda x, weight, bias: multiply(x, weight, bias, None)
+
+    def run(x: Tensor, weight: Tensor, bias: Maybe) -> Tensor:
+        check_readable("x", x)
+        check_readable("weight", weight)
+        return linear(x, weight.T, cast("bias", bias, dtype))
+
+    return run
 
 
 def _sum_each_group(options: _Options, x: Tensors, weight: Tensors, biases: Tensors, group_list: Any) -> Tensor:
@@ -182,7 +205,7 @@ def _prepare_outer(
     options: _Options, left: Rows, right: Rows, groups: Fixed
 ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     check_matrix("weight", right, FLOATING, "[R, N] with group_type 2")
-    dtype = _check_operands(options, [left], [right], [])
+    dtype = _check_operands(options, left, right, None)
     if len(shape := check_tensor("group_list", groups, INTEGER, left)) != 1:
         raise wrong_shape("group_list", groups, ("E",))
     check_int("the number of groups", shape[0], 0, MAX_EXPERTS)
@@ -209,21 +232,15 @@ def _check_list(name: str, tensors: Any, may_be_empty: bool = False) -> Tensors:
     return tensors
 
 
-def _check_operands(
-    options: _Options, x: Sequence[Described], weights: Sequence[Described], biases: Sequence[Described]
-) -> torch.dtype:
+def _check_operands(options: _Options, x: Described, weight: Described, bias: Described | None) -> torch.dtype:
     """Return the type of the product. A bias may have another, as Ascend's is float32 for bfloat16."""
-    for name, tensors in ("x", x), ("weight", weights):
-        for tensor in tensors:
-            check_tensor(name, tensor, FLOATING, None if tensor is x[0] else x[0])
-            if tensor.dtype is not x[0].dtype and options.autocast is None:
-                raise invalid(name, f"{x[0].dtype} like the first of x", tensor.dtype)
-    if len(weights) != 1 or weights[0].ndim != 3:
-        for weight in weights:
-            check_matrix("weight", weight, None, "[K, N], or one tensor [E, K, N]")
-    for bias, weight in zip(biases, weights, strict=False):
-        check_shape("bias", bias, FLOATING, (*weight.shape[:-2], weight.shape[-1]), weight)
-    dtype = options.autocast or x[0].dtype
+    check_tensor("x", x, FLOATING)
+    shape = check_tensor("weight", weight, FLOATING, x)
+    if weight.dtype is not x.dtype and options.autocast is None:
+        raise invalid("weight", f"{x.dtype} like x", weight.dtype)
+    if bias is not None:
+        check_shape("bias", bias, FLOATING, (*shape[:-2], shape[-1]), weight)
+    dtype = options.autocast or x.dtype
     if options.output_dtype is not None and options.output_dtype is not dtype:
         raise invalid("output_dtype", f"None or that of the product, {dtype}", options.output_dtype)
     return dtype

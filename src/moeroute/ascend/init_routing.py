@@ -13,6 +13,7 @@ from moeroute.ops.dispatch import NO_OPTIONS
 from moeroute.ops.permute import scatter_rows
 from moeroute.ops.plan import check_plan_sizes, count_ids, sort_by_expert, sort_slots
 from moeroute.ops.projection import cast
+from moeroute.ops.to_int8 import to_int8
 from moeroute.ops.unpermute import TopK
 from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
@@ -111,8 +112,8 @@ def _prepare(
         row_scale: Maybe
         if quant_mode == _DYNAMIC and scale is not None and scale.shape[0] > 1:
             row = torch.arange(count, dtype=torch.int32, device=x.device)
-            expert = torch.searchsorted(ends[:-1], row, right=True)
-            rows, row_scale = _round_by_row(cast("scale", scale, wide).index_select(0, expert).mul_(permute(x)))
+            expert = torch.searchsorted(ends[:-1], row, right=True, out_int32=True)
+            rows, row_scale = to_int8(NO_OPTIONS, permute(x), cast("scale", scale, wide), expert)
         elif quant_mode == _COPY:
             check_readable("scale", scale)
             rows, row_scale = permute(x), None if scale is None else permute(scale.unsqueeze(1))
@@ -194,15 +195,9 @@ def _as_pairs(counts: Tensor, first: int, experts: int) -> Tensor:
 
 def _round(quant_mode: int, wide: torch.dtype, x: Tensor, scale: Maybe, offset: Maybe) -> tuple[Tensor, Maybe]:
     """The int8 tokens, and any scales [T, 1] that they have."""
-    scaled = cast("x", x, wide) if scale is None else cast("x", x, wide) * cast("scale", scale, wide)
     if quant_mode == _DYNAMIC:
-        return _round_by_row(scaled)
+        return to_int8(NO_OPTIONS, x, cast("scale", scale, wide), None)
+    scaled = cast("x", x, wide) * cast("scale", scale, wide)
     if offset is not None:
         scaled += cast("offset", offset, wide)
     return scaled.detach().round_().clamp_(-128, 127).to(torch.int8), None
-
-
-def _round_by_row(rows: Tensor) -> tuple[Tensor, Tensor]:
-    row_scale = rows.abs().amax(1, keepdim=True) / 127
-    steps = rows / row_scale.clamp(min=torch.finfo(rows.dtype).tiny)  # A row of zeros stays one.
-    return steps.round_().to(torch.int8), row_scale

@@ -12,9 +12,8 @@ from moeroute.ascend.cann import (
     refuse_padding,
 )
 from moeroute.ascend.options import optional_int
-from moeroute.ops.dispatch import NO_OPTIONS
-from moeroute.ops.permute import scatter_rows, sort_and_scatter
-from moeroute.ops.plan import count_ids, sort_slots
+from moeroute.ops.permute import sort_and_scatter, sort_and_scatter_sources
+from moeroute.ops.plan import count_ids
 from moeroute.ops.unpermute import TopK, sum_rows, sum_rows_with_addends
 from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
@@ -95,16 +94,26 @@ def npu_moe_init_routing(
 
     Returns the first `min(N, active_num) * k` rows, the position of each `row_idx` value, and the sorted ids.
     """
+    return _prepare_init((), x, expert_idx, row_idx, active_num)
+
+
+@prepared
+def _prepare_init(
+    options: tuple[()], x: Rows, ids: Slots, row_idx: Slots
+) -> Callable[[Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]:
     check_matrix("x", x, None, "[N, H]")
-    _, k = check_matrix("expert_idx", expert_idx, INTEGER, "[N, k]", x)
-    count = count_tokens("expert_idx", expert_idx, x)
-    check_shape("row_idx", row_idx, INTEGER, (count, k), x)
-    active = min(count, check_int("active_num", active_num, 0, 2**63 - 1))
-    slot_to_row, row_to_slot = sort_slots(NO_OPTIONS, expert_idx)
-    # Sorting inverts `row_idx`, and gives a permutation even where that is none, so every row is written.
-    positions = slot_to_row.index_select(0, sort_slots(NO_OPTIONS, row_idx)[1])
-    rows = scatter_rows(TopK(k), x, positions.view(k, count).T, None, None, None, count, 0, active * k)
-    return rows, positions, expert_idx.int().flatten().index_select(0, row_to_slot)
+    _, k = check_matrix("expert_idx", ids, INTEGER, "[N, k]", x)
+    check_tensor("row_idx", row_idx, INTEGER, x)
+    scatter = sort_and_scatter_sources.prepare(TopK(k), x, ids, row_idx)
+
+    def run(x: Tensor, ids: Tensor, row_idx: Tensor, active_num: int) -> tuple[Tensor, Tensor, Tensor]:
+        count = count_tokens("expert_idx", ids, x)
+        if row_idx.shape != (count, k):
+            raise wrong_shape("row_idx", row_idx, (count, k))
+        active = min(count, check_int("active_num", active_num, 0, 2**63 - 1))
+        return scatter(x, ids, row_idx, count, 0, active * k)[:3]
+
+    return run
 
 
 def npu_moe_compute_expert_tokens(sorted_expert_for_source_row: Tensor, num_expert: int) -> Tensor:

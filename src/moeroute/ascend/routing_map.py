@@ -146,6 +146,6 @@ def _prepare_unpermute(
             raise wrong_shape("sorted_indices", index, (size,), " to match the rows")
         if probs is not None and (size % experts or size > tokens * experts):
             raise invalid("permuted_tokens", f"up to {tokens} rows for each of the {experts} experts", f"{size} rows")
-        return sum_padded(rows, index, probs, tokens)
+        return sum_padded(rows, index, probs, tokens)[0]
 
     return run

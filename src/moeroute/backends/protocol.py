@@ -24,6 +24,7 @@ from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots, Strided
 
 RENORMALIZE_EPSILON = 1e-20
 SOFTPLUS_TAIL = -20.0  # Below this, sqrt(softplus(x)) is taken as exp(x / 2).
+LEAST_STEP = 2.0**-126  # Of rows that are rounded to int8, so that a row of zeros stays one.
 SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 CLAMPED = "clamped_swiglu"
@@ -137,6 +138,11 @@ class CountLaunch(Protocol):
         """counts[e] = how many of `ids`, of any shape, equal e; or if the count is running, are from 0 to e."""
 
 
+class ImbalanceLaunch(Protocol):
+    def __call__(self, load: Tensor, signs: Tensor) -> None:
+        """Fill the float32 `signs` [E] with those of sum(load) - E * load, in int64 or float64. That of NaN is 0."""
+
+
 class SortLaunch(Protocol):
     def __call__(self, ids: Tensor, slot_to_row: Tensor, row_to_slot: Tensor) -> None:
         """Sort all of `ids` stably, with no bound on them. Negative ids tie for last place. Both outputs are flat."""
@@ -166,6 +172,14 @@ class PermuteLaunch(Protocol):
 
         Rows where `row_to_slot` is negative are zeroed, but only those below offsets[-1] if `offsets` is given (none
         if it is empty). `row_to_slot` is None where every row is named. Here and below, `index` is [T, k] or flat.
+        """
+
+
+class ToInt8Launch(Protocol):
+    def __call__(self, rows: Tensor, factors: Tensor | None, groups: Tensor | None, out: Tensor, steps: Tensor) -> None:
+        """With x = rows[r] * factors[groups[r]], steps[r] = max|x| / 127 and out[r] = round(x / steps[r]), NaN as 0.
+
+        `steps` [R, 1] and `factors` [G, H] are float32, and H > 0. The int32 `groups` are in range, or absent if G = 1.
         """
 
 
@@ -416,6 +430,8 @@ class Backend(Protocol):
 
     def count_slots(self, experts: int, running: bool, ids: Flat) -> CountLaunch: ...
 
+    def imbalance(self, load: Fixed) -> ImbalanceLaunch: ...
+
     def sort_slots(self, ids: Slots) -> SortLaunch: ...
 
     def invert_index(self, index: Slots) -> InvertIndexLaunch: ...
@@ -423,6 +439,8 @@ class Backend(Protocol):
     def permute(
         self, k: int, tokens: Rows, index: Slots, row_to_slot: Flat | None, offsets: Fixed | None
     ) -> PermuteLaunch: ...
+
+    def to_int8(self, rows: Rows, factors: Fixed | None, groups: Flat | None) -> ToInt8Launch: ...
 
     def unpermute(
         self, k: int, rows: Rows, index: Slots, weights: Slots | None, addends: Addends

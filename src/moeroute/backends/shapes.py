@@ -22,7 +22,7 @@ def _idle(*metadata: Any, **named: Any) -> Callable[..., None]:
 
 gate = gate_backward = make_plan = route = count_slots = sort_slots = invert_index = permute = unpermute = _idle
 unpermute_backward = router_loss = router_loss_backward = outer = activation_backward = _idle
-keep_highest = read_map = spread = fill_experts = _idle
+keep_highest = read_map = spread = fill_experts = imbalance = to_int8 = _idle
 
 
 def gemm(spec: GemmSpec, inputs: GemmInputs) -> GemmLaunch:

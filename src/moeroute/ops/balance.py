@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, int32
 
 from moeroute.backends.protocol import SCORINGS, Backend, LossSpec
-from moeroute.backends.reference.scores import widest_float
+from moeroute.backends.reference.loss import signs_of_imbalance
 from moeroute.ops.bias_history import add_and_remember
-from moeroute.ops.dispatch import Derivative, operator
+from moeroute.ops.dispatch import NO_OPTIONS, Derivative, NoOptions, operator
 from moeroute.ops.plan import count_ids
 from moeroute.runtime.cache import prepared
 from moeroute.runtime.checks import (
@@ -98,23 +98,45 @@ def update_selection_bias(bias: Tensor, load: Tensor, rate: float) -> None:
 
     A checkpointed forward pass that came before is still recomputed with the bias that it had.
     """
+    _prepare_bias_update((), bias, load, rate)
+
+
+@prepared
+def _prepare_bias_update(options: tuple[()], bias: Fixed, load: Fixed) -> Callable[[Tensor, Tensor, float], None]:
     shape = check_tensor("bias", bias, FLOATING)
     if len(shape) != 1:
         raise invalid("bias", "of shape [E]", list(shape))
     if bias.itemsize < 4:
         raise invalid("bias", "float32 or float64, since 16 bits would round the updates away", bias.dtype)
     check_shape("load", load, _REAL, shape, bias)
-    rate = check_number("rate", rate)
-    check_readable("bias", bias)
-    check_readable("load", load)
-    # Comparing totals keeps integer loads exact, where a float32 mean would not be.
-    load = load.detach().to(widest_float(load)) if load.is_floating_point() else load.long()
-    direction = torch.sub(load.sum(), load, alpha=shape[0]).sign_()
-    target = bias.detach() if bias.requires_grad else bias
-    if torch.compiler.is_compiling() or not is_plain(target):
-        target.add_(direction, alpha=rate)
-    else:
-        add_and_remember(target, direction, rate)
+    # A compiler or a DTensor does better with PyTorch's own operators.
+    is_direct = not torch.compiler.is_compiling() and bias.is_plain and load.is_plain
+    compare = _imbalance.prepare(NO_OPTIONS, load._replace(requires_grad=False)) if is_direct else signs_of_imbalance
+
+    def run(bias: Tensor, load: Tensor, rate: float) -> None:
+        rate = check_number("rate", rate)
+        check_readable("bias", bias)
+        if not is_direct:
+            check_readable("load", load)
+        signs = compare(load.detach() if load.requires_grad else load)
+        target = bias.detach() if bias.requires_grad else bias
+        if torch.compiler.is_compiling() or not is_plain(target):
+            target.add_(signs, alpha=rate)
+        else:
+            add_and_remember(target, signs, rate)
+
+    return run
+
+
+@operator("imbalance")
+def _imbalance(backend: Backend, spec: NoOptions, load: Fixed) -> Callable[[Tensor], Tensor]:
+    launch, new_signs, experts = backend.imbalance(load), backend.allocator(load.device, torch.float32), load.shape[0]
+
+    def run(load: Tensor) -> Tensor:
+        launch(load, signs := new_signs(experts))
+        return signs
+
+    return run
 
 
 def _save_loss(ctx: Any, tensors: Sequence[Maybe], outputs: Sequence[Tensor]) -> None:

@@ -216,6 +216,9 @@ class Operator(Generic[Spec, Metas, Arguments, Result]):
         _LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
         torch.library.register_fake(f"moeroute::{name}", fake, lib=_LIBRARY)
         torch.library.register_autograd(f"moeroute::{name}", backward, setup_context=setup_context, lib=_LIBRARY)
+        for key, bare in private.BARE_AUTOGRAD_KEYS.items():
+            kernel = _unless_bare(bare, inputs, compute, torch.library.get_kernel(f"moeroute::{name}", key).call_boxed)
+            _LIBRARY.impl(name, kernel, key, with_keyset=True)
         if no_out:
             _LIBRARY.define(f"{name}_into(Tensor(a!) out, {parameters}) -> ()", tags=_TAGS)
             _LIBRARY.impl(f"{name}_into", compute_into, "CompositeExplicitAutograd")
@@ -262,6 +265,15 @@ def _deferred(prepare: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
 
     proxy: Any = functools.partial(first_call)
     return proxy
+
+
+def _unless_bare(bare: Any, inputs: int, compute: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+    """An autograd kernel. The `usual` one passes a compiled graph's calls on to `compute`, at twice the cost."""
+
+    def kernel(keys: Any, *values: Any) -> Any:
+        return compute(*values) if keys == bare and not needs_gradient(*values[:inputs]) else usual(keys, *values)
+
+    return kernel
 
 
 def _count_flops(packet: Any, formula: Callable[..., int]) -> None:

@@ -17,15 +17,16 @@ class Grouping(NamedTuple):
     has_sizes: bool
 
 
-def as_offsets(groups: Tensor, has_sizes: bool) -> Tensor:
-    if groups.dtype is int32 and not has_sizes:
+def as_offsets(groups: Any, has_sizes: bool) -> Any:
+    """None stays None."""
+    if groups is None or (groups.dtype is int32 and not has_sizes):
         return groups
     check_readable("group_list", groups)
     return groups.cumsum(0, dtype=int32) if has_sizes else groups.int()
 
 
-def _offsets_of(groups: Fixed) -> Meta:
-    return Meta(int32, groups.device, groups.shape, (1,))
+def _offsets_of(groups: Fixed | None) -> Meta | None:
+    return None if groups is None else Meta(int32, groups.device, groups.shape, (1,))
 
 
 def _save_operands(ctx: Any, tensors: Sequence[Maybe], _: Tensor) -> None:
@@ -48,9 +49,12 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
     flops=lambda spec, rows, weight, *_: projection_flops(PLAIN, rows[0], weight, None),
 )
 def grouped_matmul(
-    backend: Backend, spec: Grouping, rows: Rows, weight: Strided, bias: Fixed | None, groups: Fixed
-) -> Callable[[Tensor, Tensor, Maybe, Tensor], Tensor]:
-    """`grouped_linear` by the transposes of `weight`, without the view and the look-up that going through it takes."""
+    backend: Backend, spec: Grouping, rows: Rows, weight: Strided, bias: Fixed | None, groups: Fixed | None
+) -> Callable[[Tensor, Tensor, Maybe, Maybe], Tensor]:
+    """`grouped_linear` by the transposes of `weight`, without the view and the look-up that going through it takes.
+
+    Without `groups` there is one matrix [K, N].
+    """
     product, has_sizes = GemmSpec(transposes=True, clears_tail=True), spec.has_sizes
     launch = projection_launch(backend, PLAIN, product, rows, (weight, bias, None, None), _offsets_of(groups))
     return lambda rows, weight, bias, groups: launch(

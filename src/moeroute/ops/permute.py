@@ -125,7 +125,7 @@ def scatter_rows(
 
 def _save_positions(ctx: Any, _: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(outputs[1])
+    ctx.save_for_backward(outputs[-1])
 
 
 @operator("sort_and_permute", ["count", "start", "end"], Derivative(_save_positions, _permute_backward))
@@ -141,5 +141,31 @@ def sort_and_scatter(
         positions, out = sort(ids)[0], new_rows(end - start)
         launch(count, start, end, tokens, positions, None, None, out)
         return out, positions
+
+    return run
+
+
+@operator("sort_and_permute_sources", ["count", "start", "end"], Derivative(_save_positions, _permute_backward))
+def sort_and_scatter_sources(
+    backend: Backend, spec: TopK, tokens: Rows, ids: Slots, sources: Slots
+) -> Callable[[Tensor, Tensor, Tensor, int, int, int], tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """The same where a slot's row is token `sources[slot] % T`.
+
+    It gives the rows, each source's position, the sorted ids, and the positions again as an index [T, k].
+    """
+    sort, invert, k = slot_sorter(backend, NO_OPTIONS, ids), slot_sorter(backend, NO_OPTIONS, sources), spec.k
+    launch = backend.permute(k, tokens, contiguous(tokens.device, int32, k), None, None)
+    new_rows = backend.allocator(tokens.device, tokens.dtype, tokens.shape[1])
+    new_index = backend.allocator(tokens.device, int32, k)
+
+    def run(
+        tokens: Tensor, ids: Tensor, sources: Tensor, count: int, start: int, end: int
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        slot_to_row, row_to_slot = sort(ids)
+        # Sorting gives a permutation even where `sources` is none, so every row is written.
+        positions, out = slot_to_row.index_select(0, invert(sources)[1]), new_rows(end - start)
+        index = new_index(count).copy_(positions.as_strided((count, k), (1, count)))
+        launch(count, start, end, tokens, index, None, None, out)
+        return out, positions, ids.view(-1).index_select(0, row_to_slot).int(), index
 
     return run

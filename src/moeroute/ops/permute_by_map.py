@@ -79,51 +79,49 @@ def permute_by_map(
     return run
 
 
-def _by_expert(owners: Tensor, tokens: int, experts: int) -> Tensor:
-    """[E, C]. A row whose token is out of range is skipped, so any token's weight will do for it."""
-    return owners.view(experts, owners.shape[0] // experts).clamp(0, tokens - 1)
+def _save_terms(ctx: Any, tensors: Sequence[Maybe], outputs: Sequence[Tensor]) -> None:
+    (rows, owners, probs), (_, weights, places), for_probs = tensors, outputs, ctx.needs_input_grad[2]
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(weights)
+    ctx.save_for_backward(owners, None if probs is None else weights, *(rows, places) if for_probs else (None, None))
 
 
-def _weights(probs: Tensor, owners: Tensor) -> Tensor:
-    return probs.T.gather(1, _by_expert(owners, *probs.shape)).view(-1, 1)
-
-
-def _save_terms(ctx: Any, tensors: Sequence[Maybe], _: Tensor) -> None:
-    rows, owners, probs = tensors
-    ctx.save_for_backward(rows if ctx.needs_input_grad[2] else None, owners, probs)
-
-
-def _unpermute_backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
-    (rows, owners, probs), (for_rows, _, for_probs), (tokens,) = ctx.saved_tensors, ctx.needs_input_grad[:3], ctx.sizes
-    for name, tensor in ("sorted_indices", owners), ("probs", probs):
-        check_readable(name, tensor)
-    owners, window, grad_rows = owners.long().contiguous(), (owners.shape[0], 0, tokens), None
-    if for_rows:
-        weights = None if probs is None else _weights(probs, owners)
-        grad_rows = sum_rows(TopK(1), grad, owners, weights, None, None, *window)
-    if not for_probs:
+def _unpermute_backward(ctx: Any, grad: Maybe, *_: None) -> tuple[Maybe, ...]:
+    if grad is None:
+        return ()
+    (owners, weights, rows, places), (tokens,) = ctx.saved_tensors, ctx.sizes
+    window = owners.shape[0], 0, tokens
+    grad_rows = sum_rows(TopK(1), grad, owners, weights, None, None, *window) if ctx.needs_input_grad[0] else None
+    if rows is None:
         return (grad_rows,)
-    spec, places = UnpermuteBackwardSpec(1, False, probs.dtype), _by_expert(owners, *probs.shape).T
-    _, grad_weights = unpermute_backward(spec, rows, grad, owners, None, None, *window, tokens)
-    return grad_rows, None, torch.zeros_like(probs).scatter_add(0, places, grad_weights.view(places.shape[::-1]).T)
+    spec = UnpermuteBackwardSpec(1, False, weights.dtype)
+    terms = unpermute_backward(spec, rows, grad, owners, None, None, *window, tokens)[1].view_as(places)
+    return grad_rows, None, terms.new_zeros(tokens, places.shape[0]).scatter_add_(0, places.T, terms.T)
 
 
 @operator("unpermute_padded", ["tokens"], Derivative(_save_terms, _unpermute_backward))
 def unpermute_padded(
     backend: Backend, spec: NoOptions, rows: Rows, owners: Slots, probs: Rows | None
-) -> Callable[[Tensor, Tensor, Maybe, int], Tensor]:
+) -> Callable[[Tensor, Tensor, Maybe, int], tuple[Tensor, Tensor, Tensor]]:
     """out[t] = the sum of probs[t, e] * rows[r], over the rows r of each expert e whose owner is t.
 
-    That is the rows' gradient of an unpermute with k = 1, and so has its kernel.
+    That is the rows' gradient of an unpermute with k = 1, and so has its kernel. For backward it also gives each row's
+    weight [R, 1] and the token that this was read at [E, C], which are empty without `probs`.
     """
-    weights = None if probs is None else contiguous(rows.device, probs.dtype, 1)
+    device, experts = rows.device, 0 if probs is None else probs.shape[1]
+    weights = None if probs is None else contiguous(device, probs.dtype, 1)
     total = both_gradients(backend, UnpermuteBackwardSpec(1, True, None), rows, None, owners, weights, None)
+    new_places = backend.allocator(device, int32)
 
-    def run(rows: Tensor, owners: Tensor, probs: Maybe, tokens: int) -> Tensor:
-        if probs is not None:
-            check_readable("sorted_indices", owners)
-            check_readable("probs", probs)
-            probs = _weights(probs, owners)
-        return total(rows, None, owners, probs, None, rows.shape[0], 0, tokens, tokens)[0]
+    def run(rows: Tensor, owners: Tensor, probs: Maybe, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+        count = rows.shape[0]
+        if probs is None:
+            return *total(rows, None, owners, None, None, count, 0, tokens, tokens), new_places(0)
+        check_readable("sorted_indices", owners)
+        check_readable("probs", probs)
+        # A row whose token is out of range is skipped, so any token's weight will do for it.
+        places = owners.view(experts, count // experts).clamp(0, tokens - 1)
+        weights = probs.T.gather(1, places).view(count, 1)
+        return total(rows, None, owners, weights, None, count, 0, tokens, tokens)[0], weights, places
 
     return run

@@ -1,13 +1,13 @@
-"""The router's losses and their gradient."""
+"""Load balancing: the router's losses, their gradient, and the experts' imbalance."""
 
 import torch
 from torch import Tensor
 
-from moeroute.backends.protocol import RENORMALIZE_EPSILON, LossBackwardLaunch, LossLaunch, LossSpec
+from moeroute.backends.protocol import RENORMALIZE_EPSILON, ImbalanceLaunch, LossBackwardLaunch, LossLaunch, LossSpec
 from moeroute.backends.reference.indexing import locate
 from moeroute.backends.reference.launch import launch_of
 from moeroute.backends.reference.scores import all_scores, scores_backward, widest_float
-from moeroute.runtime.metadata import Flat, Rows, Slots
+from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots
 
 
 def router_loss(spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | None) -> LossLaunch:
@@ -16,6 +16,20 @@ def router_loss(spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | No
 
 def router_loss_backward(spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | None) -> LossBackwardLaunch:
     return launch_of(_loss_backward, spec)
+
+
+def imbalance(load: Fixed) -> ImbalanceLaunch:
+    return launch_of(_imbalance, None)
+
+
+def signs_of_imbalance(load: Tensor) -> Tensor:
+    """Comparing totals keeps integer loads exact, where a float32 mean would not be."""
+    load = load.to(widest_float(load)) if load.is_floating_point() else load.long()
+    return torch.sub(load.sum(), load, alpha=load.shape[0]).sign_()
+
+
+def _imbalance(_: None, load: Tensor, signs: Tensor) -> None:
+    signs.copy_(signs_of_imbalance(load))
 
 
 def _loss(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, float64
 
 from moeroute.backends.cpu.launch import CPU, Kernel, parts, workspace
+from moeroute.backends.cpu.routing.count import count_by_sequence
 from moeroute.backends.protocol import LossBackwardLaunch, LossLaunch, LossSpec
 from moeroute.runtime.memory import allocator
 from moeroute.runtime.metadata import Flat, Rows, Slots
@@ -28,10 +29,8 @@ def _bind_terms(spec: LossSpec, logits: Rows, ids: Slots | None, outputs: str, *
 
 
 def router_loss(spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | None) -> LossLaunch:
-    experts, count = logits.shape[-1], None
-    if ids is not None:
-        counting = Kernel("routing.kernels.sequence_loads")
-        count = counting.bind("ids loads", "sequences slots", itemsize=ids.itemsize, experts=experts)
+    experts = logits.shape[-1]
+    count = None if ids is None else count_by_sequence(experts, False, ids)
     rate = _bind_terms(spec, logits, ids, "terms", factor=None, grad=None, grad_logits=None)
     average = _bind(Kernel("routing.kernels.mean_loss"), spec, logits, ids, "ids mask loads terms result factor")
     work, new_terms = experts + _TOKEN_OVERHEAD, allocator(CPU, float64)
@@ -47,8 +46,8 @@ def router_loss(spec: LossSpec, logits: Rows, ids: Slots | None, mask: Flat | No
     ) -> None:
         sequences = factor.numel()
         terms, threads = new_terms(sequences * length), parts(sequences * length * work, _LOGITS_PER_THREAD)
-        if count is not None:
-            count(threads if sequences >= threads else 1, ids, load, sequences, length * spec.k)
+        if count is not None and ids is not None and load is not None:
+            count(threads if sequences >= threads else 1, sequences, ids, load)
         rate(threads, logits, ids, mask, load, terms, sequences, length)
         average(1, ids, mask, load, terms, loss, factor, sequences, length)
 

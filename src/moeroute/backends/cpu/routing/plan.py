@@ -1,15 +1,13 @@
-"""Launching the kernels that sort and count slots, and invert indices."""
-
-from collections.abc import Callable
+"""Launching the kernels that sort slots and invert indices."""
 
 from torch import Tensor, int32, uint8
 
 from moeroute.backends import unfused
 from moeroute.backends.cpu.launch import CPU, FLOAT_CODES, Kernel, parts
-from moeroute.backends.cpu.limits import COUNT, LINE, PLACE, SCAN, STACK_WORKSPACE
+from moeroute.backends.cpu.limits import COUNT, PLACE, SCAN, STACK_WORKSPACE
+from moeroute.backends.cpu.routing.count import tallies_size
 from moeroute.backends.cpu.routing.gate import gate
 from moeroute.backends.protocol import (
-    CountLaunch,
     GateInputs,
     GateSpec,
     InvertIndexLaunch,
@@ -19,15 +17,40 @@ from moeroute.backends.protocol import (
     RouteLaunch,
     SortLaunch,
 )
-from moeroute.runtime.checks import MAX_INDEX
 from moeroute.runtime.memory import allocator
-from moeroute.runtime.metadata import Flat, Maybe, Slots, contiguous
+from moeroute.runtime.metadata import Slots, contiguous
 
 _SLOTS_PER_THREAD = 16_384
+_ALL_PHASES = COUNT | SCAN | PLACE
 
 
 def make_plan(spec: PlanSpec, ids: Slots) -> PlanLaunch:
-    return _counting_sort(COUNT | SCAN | PLACE, spec, ids)
+    size, least = tallies_size(spec.experts), _SLOTS_PER_THREAD + spec.experts
+    new_table, fits_stack = allocator(CPU, uint8, size), 2 * size <= STACK_WORKSPACE
+    kernel = Kernel("routing.kernels.plan", ids.itemsize).bind(
+        "workspace ids slot_to_row row_to_slot counts offsets",
+        "phases shares slots rows capacity",
+        tallies_size=size,
+        first_expert=spec.first_expert,
+        experts=spec.experts,
+        align=spec.align,
+        pads_to_capacity=spec.pads_to_capacity,
+    )
+
+    def launch(
+        capacity: int, ids: Tensor, slot_to_row: Tensor, row_to_slot: Tensor, counts: Tensor, offsets: Tensor
+    ) -> None:
+        slots, rows = ids.numel(), row_to_slot.numel()
+        shares = parts(slots, least)
+        if shares == 1:
+            table = None if fits_stack else new_table(2)
+            kernel(1, table, ids, slot_to_row, row_to_slot, counts, offsets, _ALL_PHASES, 1, slots, rows, capacity)
+            return
+        tensors = new_table(shares + 1), ids, slot_to_row, row_to_slot, counts, offsets
+        for phase, threads in (COUNT, shares), (SCAN, 1), (PLACE, shares):
+            kernel(threads, *tensors, phase, shares, slots, rows, capacity)
+
+    return launch
 
 
 def keep_highest(experts: int, priority: Slots) -> KeepHighestLaunch:
@@ -45,43 +68,6 @@ def keep_highest(experts: int, priority: Slots) -> KeepHighestLaunch:
 
 def route(gating: GateSpec, planning: PlanSpec, inputs: GateInputs) -> RouteLaunch:
     return unfused.route(gate(gating, inputs), make_plan(planning, contiguous(CPU, int32, gating.k)))
-
-
-def count_slots(experts: int, running: bool, ids: Flat) -> CountLaunch:
-    count = _counting_sort(COUNT | SCAN, PlanSpec(0, experts), ids)
-    if running:
-        return lambda ids, counts: count(MAX_INDEX, ids, None, None, None, counts)
-    return lambda ids, counts: count(MAX_INDEX, ids, None, None, counts, None)
-
-
-def _counting_sort(phases: int, spec: PlanSpec, ids: Slots) -> Callable[..., None]:
-    size, least = (4 * spec.experts + LINE) & -LINE, _SLOTS_PER_THREAD + spec.experts
-    new_table, fits_stack = allocator(CPU, uint8, size), 2 * size <= STACK_WORKSPACE
-    kernel = Kernel("routing.kernels.plan", ids.itemsize).bind(
-        "workspace ids slot_to_row row_to_slot counts offsets",
-        "phases shares slots rows capacity",
-        tallies_size=size,
-        first_expert=spec.first_expert,
-        experts=spec.experts,
-        align=spec.align,
-        pads_to_capacity=spec.pads_to_capacity,
-    )
-
-    def launch(
-        capacity: int, ids: Tensor, slot_to_row: Maybe, row_to_slot: Maybe, counts: Maybe, offsets: Maybe
-    ) -> None:
-        slots, rows = ids.numel(), 0 if row_to_slot is None else row_to_slot.numel()
-        shares = parts(slots, least)
-        if shares == 1:
-            table = None if fits_stack else new_table(2)
-            kernel(1, table, ids, slot_to_row, row_to_slot, counts, offsets, phases, 1, slots, rows, capacity)
-            return
-        tensors = new_table(shares + 1), ids, slot_to_row, row_to_slot, counts, offsets
-        for phase, threads in (COUNT, shares), (SCAN, 1), (PLACE, shares):
-            if phase & phases:
-                kernel(threads, *tensors, phase, shares, slots, rows, capacity)
-
-    return launch
 
 
 def sort_slots(ids: Slots) -> SortLaunch:

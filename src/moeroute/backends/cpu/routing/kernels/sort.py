@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from moeroute.backends.cpu.jit.memory import fill_bytes, read, read_index, stack, write
 from moeroute.backends.cpu.jit.signature import Pointer
-from moeroute.backends.cpu.jit.tracing import traced
+from moeroute.backends.cpu.jit.tracing import subroutine, traced
 from moeroute.backends.cpu.jit.values import I32, I64, Value, full, where
 
 _DIGIT_BITS = 13
@@ -27,6 +27,19 @@ def _shifted(key: Value, shift: Value) -> Value:
     return where(shift < 64, key.unsigned_shift(shift), 0)
 
 
+@subroutine
+def _inverts(ids: int, itemsize: int, slots: int, slot_to_row: int, row_to_slot: int) -> bool:
+    """Whether ids that are all below `slots` are a permutation, as a `row_idx` is. They are then sorted."""
+    fill_bytes(row_to_slot, 4 * slots, 0xFF)
+    for slot in range(slots):
+        row = read_index(ids, itemsize, slot)
+        if row < 0 or read(I32, row_to_slot, row) >= 0:
+            return False
+        write(I32, row_to_slot, row, slot)
+        write(I32, slot_to_row, slot, row)
+    return True
+
+
 def build() -> Callable[..., None]:
     def sort(
         part: int, parts: int, ids: Pointer, itemsize: int, slots: int, slot_to_row: Pointer, row_to_slot: Pointer
@@ -34,6 +47,8 @@ def build() -> Callable[..., None]:
         largest = 0
         for slot in range(slots):
             largest = max(largest, read_index(ids, itemsize, slot))
+        if largest == slots - 1 and _inverts(ids, itemsize, slots, slot_to_row, row_to_slot):
+            return
         last = _successor(largest)  # The key of negative ids.
         passes = 1
         while _shifted(last, passes * _DIGIT_BITS):

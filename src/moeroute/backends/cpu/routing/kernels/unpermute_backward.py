@@ -10,9 +10,10 @@ from moeroute.backends.cpu.jit.floats import KINDS, join_line, load_line, read_f
 from moeroute.backends.cpu.jit.functions import total
 from moeroute.backends.cpu.jit.memory import fence, prefetch, read, read_index, store, stream
 from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
-from moeroute.backends.cpu.jit.tracing import inlined, traced
+from moeroute.backends.cpu.jit.tracing import traced
 from moeroute.backends.cpu.jit.values import F32, F64, I32, Value, branch, fma, full, pairwise, where
 from moeroute.backends.cpu.limits import LINE, PREFETCH_BYTES
+from moeroute.backends.cpu.routing.kernels.chain_sums import build_chain_sum
 from moeroute.backends.cpu.routing.kernels.rows import zero_unused_rows
 
 
@@ -21,7 +22,7 @@ def build(dtype: str) -> Callable[..., None]:
     size = kind.size
     per_line = 4 // size
     lines = 4 // per_line  # Four sums hide the latency of a multiply-add.
-    block = lines * LINE
+    block, chain_sum = lines * LINE, build_chain_sum(kind)
 
     @traced
     def zeros(count: int) -> list[Value]:
@@ -56,27 +57,6 @@ def build(dtype: str) -> Callable[..., None]:
     def dot_total(dots: Sequence[Value]) -> Value:
         return total(pairwise(operator.add, dots).to(F64))
 
-    @traced
-    def add_line(sums: Sequence[Value], address: Value, weight: Value, count: Value) -> list[Value]:
-        return [fma(x, weight, partial) for x, partial in zip(load_line(kind, address, count), sums, strict=True)]
-
-    @traced
-    def store_line(address: Value, sums: Sequence[Value], count: Value) -> None:
-        store(address, join_line(kind, sums), count)
-
-    @inlined
-    def sum_chain(
-        out: int, row_size: int, head: int, next_slot: int, k: int, grads: int, stride: int, weights: int, code: int
-    ) -> None:
-        """The gradient of a row that several slots name."""
-        for offset in range(0, row_size, LINE):
-            sums, count, slot = zeros(per_line), min(LINE, row_size - offset) // size, head
-            while slot >= 0:
-                weight = read_float(code, weights, slot) if weights else full(F32, 0, 1)
-                sums = add_line(sums, grads + slot // k * stride + offset, weight, count)
-                slot = read(I32, next_slot, slot)
-            store_line(out + offset, sums, count)
-
     def unpermute_backward(
         part: int,
         parts: int,
@@ -105,8 +85,12 @@ def build(dtype: str) -> Callable[..., None]:
         first, last = part * slots // parts, (part + 1) * slots // parts
         later, distance = first, min(row_size, PREFETCH_BYTES // 2)
         for slot in range(first, last):
-            position, dot = read_index(index, itemsize, slot), 0.0
-            if start <= position < stop:
+            position, dot, grad_row = read_index(index, itemsize, slot), 0.0, 0
+            is_named = start <= position < stop
+            is_last = next_slot == 0 or read(I32, next_slot, slot) < 0
+            if is_named and is_last and grad_rows and read(I32, row_to_slot, position - start) == slot:
+                grad_row = grad_rows + (position - start) * row_size
+            if is_named and rows | grad_row:
                 grad = grad_out + slot // k * grad_stride
                 later = max(later, slot + 1)
                 while later < last and not start <= read_index(index, itemsize, later) < stop:
@@ -116,12 +100,6 @@ def build(dtype: str) -> Callable[..., None]:
                 row, next_row = grad, grad + grad_stride
                 if rows:
                     row, next_row = rows + (position - start) * stride, rows + following * stride
-                grad_row = 0
-                if grad_rows and read(I32, row_to_slot, position - start) == slot:
-                    grad_row = grad_rows + (position - start) * row_size
-                    if next_slot and read(I32, next_slot, slot) >= 0:
-                        sum_chain(grad_row, row_size, slot, next_slot, k, grad_out, grad_stride, weights, weights_code)
-                        grad_row = 0
                 weight = read_float(weights_code, weights, slot) if weights else full(F32, 0, 1)
                 aligned = streaming != 0 and grad_row & (LINE - 1) == 0
                 dots, operands = zeros(4), (grad, row, grad_row, weight)
@@ -136,6 +114,10 @@ def build(dtype: str) -> Callable[..., None]:
                 dot = dot_total(dots)
             if grad_weights:
                 write_float(grad_weights_code, grad_weights, slot, dot)
+        for named in range(part * row_count // parts, (part + 1) * row_count // parts if next_slot else 0):
+            if (head := read(I32, row_to_slot, named)) >= 0 and read(I32, next_slot, head) >= 0:
+                out = grad_rows + named * row_size
+                chain_sum(out, row_size, head, next_slot, k, grad_out, grad_stride, weights, weights_code)
         if grad_rows:
             zero_unused_rows(part, parts, grad_rows, row_size, row_count, row_to_slot, (index, itemsize, slots, start))
         if streaming:
