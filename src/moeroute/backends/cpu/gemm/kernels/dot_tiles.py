@@ -8,13 +8,14 @@ fetches its share of the next panel from memory. Arithmetic and memory traffic s
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from moeroute.backends.cpu.gemm.kernels.float_tiles import cell_order, is_paired, multiply_add
 from moeroute.backends.cpu.jit import target
 from moeroute.backends.cpu.jit.floats import narrow, rounded, split_pairs, widen
 from moeroute.backends.cpu.jit.memory import load, prefetch, read, store
 from moeroute.backends.cpu.jit.target import NATIVE_LANES as LANES
 from moeroute.backends.cpu.jit.tracing import inlined, subroutine, traced
 from moeroute.backends.cpu.jit.transposition import sum_four
-from moeroute.backends.cpu.jit.values import BF16, F32, I32, I64, Kind, Value, fma, full, minimum, pair_dot
+from moeroute.backends.cpu.jit.values import BF16, F32, I32, I64, Kind, Value, full, minimum
 from moeroute.backends.cpu.limits import BLOCK_N, LINE, SUMS_STRIDE
 
 TILE_N = 4
@@ -22,14 +23,14 @@ TILE_M = 6 if target.REGISTERS == 32 else 3
 
 
 @traced
-def prefetch_rows(rows: Value, offset: Value) -> None:
+def _prefetch_rows(rows: Value, offset: Value) -> None:
     for row in range(TILE_M):
         prefetch(read(I64, rows, row) + offset, 2)
 
 
 def build_dot_product(kind: Kind, stored: Kind) -> Callable[..., None]:
     size, stored_size = kind.size, stored.size
-    paired = kind is BF16 and target.BFLOAT16_DOT
+    paired = is_paired(kind)
     splits = kind is BF16 and not paired  # Into even and odd values, which takes no shuffle across a register.
     elements = 2 * LANES if kind is BF16 else LANES
     step, tile_m = elements * stored_size, TILE_M * 2 // 3 if splits else TILE_M
@@ -60,16 +61,14 @@ def build_dot_product(kind: Kind, stored: Kind) -> Callable[..., None]:
         for column in streams:
             for line in range(0, step, LINE):
                 prefetch(column + ahead + line, 2)
-        # The shorter side stays in registers while the other passes through.
         values: dict[int, list[Value]] = {}
         weights: dict[int, list[Value]] = {}
-        cells = [(i, j) for i in range(len(rows)) for j in range(TILE_N)]
         sums = list(sums)
-        for i, j in cells if len(rows) >= TILE_N else sorted(cells, key=lambda cell: cell[1]):
+        for i, j in cell_order(len(rows), TILE_N):
             values[i] = values.get(i) or operand(kind, rows[i], at, lanes)
             weights[j] = weights.get(j) or operand(stored, weight_rows[j], at, lanes)
-            for term in zip(values[i], weights[j], strict=True):
-                sums[i * TILE_N + j] = (pair_dot if paired else fma)(*term, sums[i * TILE_N + j])
+            for value, weight in zip(values[i], weights[j], strict=True):
+                sums[i * TILE_N + j] = multiply_add(kind, value, weight, sums[i * TILE_N + j])
         return sums
 
     @traced
@@ -89,7 +88,7 @@ def build_dot_product(kind: Kind, stored: Kind) -> Callable[..., None]:
         for column in range(0, n, TILE_N):
             if next_rows:
                 for offset in range(fetched, fetched + fetch_step, LINE):
-                    prefetch_rows(next_rows, offset)
+                    _prefetch_rows(next_rows, offset)
                 fetched += fetch_step
             # Memory is fastest in a few long streams, so each follows a quarter of the next panel's rows.
             streams = column_addresses(weights + column // TILE_N * stride, (n + TILE_N - 1) // TILE_N * stride, last)

@@ -3,7 +3,8 @@
 A block product is the seam between the GEMM and a weight format. It is compiled on its own and called by address, so a
 new format compiles no epilogue again, nor a new epilogue any format. Its parameters are always these:
 
-    sums     float32 [m, width], SUMS_STRIDE apart, zero or a product to add to. Up to BLOCK_N columns may be written.
+    sums     float32 [m, width], SUMS_STRIDE apart. Up to BLOCK_N columns may be written. They are zero, for integer
+             blocks overwrite them; only a floating block can be given a product to add to.
     scratch  twice PANEL_BYTES
     rows     the addresses of `m` rows, and then a tile's worth of any others
     first    the weights of `column`, the first of `width`. `after` is that of the next block, to be prefetched.

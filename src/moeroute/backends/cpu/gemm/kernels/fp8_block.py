@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from moeroute.backends.cpu.gemm.kernels.decoders import DECODERS, Layout, row_kind
+from moeroute.backends.cpu.gemm.kernels.float_tiles import cell_order, is_paired, multiply_add
 from moeroute.backends.cpu.jit import target
 from moeroute.backends.cpu.jit.floats import split_pairs
 from moeroute.backends.cpu.jit.memory import load, prefetch, read, stack, store
 from moeroute.backends.cpu.jit.target import NATIVE_LANES as LANES
 from moeroute.backends.cpu.jit.tracing import inlined, traced
-from moeroute.backends.cpu.jit.values import BF16, F32, I64, Value, fma, full, minimum, pair_dot
+from moeroute.backends.cpu.jit.values import F32, I64, Value, fma, full, minimum
 from moeroute.backends.cpu.limits import BLOCK_N, GROUP_TRAILER, LINE, SUMS_STRIDE
 from moeroute.backends.formats import CHUNK_K, PANEL_N
 
@@ -25,7 +26,8 @@ _MOST_STEPS = 64
 
 def build(group: int, *described: Any) -> Callable[..., None]:
     layout, decoder = Layout(*described), DECODERS["fp8"]
-    size, paired = row_kind(decoder).size, row_kind(decoder) is BF16
+    kind = row_kind(decoder)
+    size = kind.size
     piece, group_bytes = min(group, _MOST_STEPS * 4 // size), group * size + GROUP_TRAILER
     group_size, budget = layout.weights_group, target.REGISTERS * 3 // 4
 
@@ -40,10 +42,10 @@ def build(group: int, *described: Any) -> Callable[..., None]:
     def steps_of(line: Value, row: int) -> list[Value]:
         """Four values of each of a vector of a panel's rows."""
         pairs = [decoder.step(line, k, row) for k in (0, 2)]
-        return pairs if paired else [value for pair in pairs for value in split_pairs(pair)]
+        return pairs if is_paired(kind) else [value for pair in pairs for value in split_pairs(pair)]
 
-    def multiply_add(row: Value, i: Value, weight: Value, total: Value) -> Value:
-        return (pair_dot if paired else fma)(full(F32, LANES, read(F32, row, i)), weight, total)
+    def add_term(row: Value, i: Value, weight: Value, total: Value) -> Value:
+        return multiply_add(kind, full(F32, LANES, read(F32, row, i)), weight, total)
 
     @traced
     def decode(out: Value, line: Value) -> None:
@@ -68,10 +70,9 @@ def build(group: int, *described: Any) -> Callable[..., None]:
     @traced
     def advance(partial: Sequence[Value], rows: Sequence[Value], i: Value, decoded: Value) -> list[Value]:
         partial, count = list(partial), len(partial) // len(rows)
-        cells = [(r, j) for r in range(len(rows)) for j in range(count)]
-        for r, j in cells if len(rows) >= count else sorted(cells, key=lambda cell: cell[1]):  # The shorter side stays.
+        for r, j in cell_order(len(rows), count):
             weight = load(F32, LANES, decoded + i * _STEP_BYTES + 4 * LANES * j)
-            partial[r * count + j] = multiply_add(rows[r], i, weight, partial[r * count + j])
+            partial[r * count + j] = add_term(rows[r], i, weight, partial[r * count + j])
         return partial
 
     @traced
@@ -87,7 +88,7 @@ def build(group: int, *described: Any) -> Callable[..., None]:
                 prefetch(panels[panel] + line * LINE + ahead, 2)
             for i, step in enumerate(steps_of(panels[panel] + line * LINE, first_row)):
                 for r, row in enumerate(rows):
-                    partial[r * count + j] = multiply_add(row, line * size + i, step, partial[r * count + j])
+                    partial[r * count + j] = add_term(row, line * size + i, step, partial[r * count + j])
         return partial
 
     @traced

@@ -83,7 +83,7 @@ def build(dtype: str, epilogue: str, gate: str) -> Callable[..., None]:
         row_count: int,
         tokens: int,
         out: Pointer,
-        totals: OptionalPointer,
+        totals: Pointer,
         n: int,
         experts: int,
         offsets: OptionalPointer,

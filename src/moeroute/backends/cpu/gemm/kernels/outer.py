@@ -7,13 +7,13 @@ belongs to one thread, and is summed in the order of the rows.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from moeroute.backends.cpu.gemm.kernels.float_tiles import is_paired
 from moeroute.backends.cpu.gemm.kernels.outer_tiles import (
     STEP_BYTES,
     TILE_M,
     TILE_N,
     TILE_VECTORS,
     advance,
-    is_paired,
     load_step,
 )
 from moeroute.backends.cpu.gemm.kernels.runs import run_end

@@ -8,6 +8,7 @@ stored as [K, N] always come this way.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from moeroute.backends.cpu.gemm.kernels.float_tiles import is_paired, multiply_add
 from moeroute.backends.cpu.jit import target
 from moeroute.backends.cpu.jit.floats import join_pairs, load_floats, rounded, split_words
 from moeroute.backends.cpu.jit.memory import load, prefetch, read, stack, store, write
@@ -15,18 +16,15 @@ from moeroute.backends.cpu.jit.target import NATIVE_LANES as LANES
 from moeroute.backends.cpu.jit.tracing import inlined, subroutine, traced
 from moeroute.backends.cpu.jit.transposition import interleave, load_columns
 from moeroute.backends.cpu.jit.values import (
-    BF16,
     F32,
     I16,
     I64,
     Kind,
     Value,
     concatenate,
-    fma,
     full,
     maximum,
     minimum,
-    pair_dot,
     where,
 )
 from moeroute.backends.cpu.limits import BLOCK_K_BYTES, BLOCK_M, LINE, PANEL_BYTES, SUMS_STRIDE
@@ -36,11 +34,6 @@ TILE_VECTORS = target.REGISTERS // 8
 TILE_N = TILE_VECTORS * LANES
 STEP_BYTES = 4 * TILE_N  # Of the packed panel: one float32, or one pair of bfloat16, for each column of a tile.
 WIDE_STRIDE = 2 * BLOCK_K_BYTES + LINE  # Of a tile's rows, where they are widened to float32.
-
-
-def is_paired(kind: Kind) -> bool:
-    """Whether one multiply-add takes two values along K."""
-    return kind is BF16 and target.BFLOAT16_DOT
 
 
 def load_step(kind: Kind, stored: Kind, lanes: int, sources: Sequence[tuple[Value, Any]]) -> Value:
@@ -63,7 +56,7 @@ def advance(kind: Kind, partial: Sequence[Value], lines: Sequence[Value], i: Val
     weights = [load(F32, LANES, packed + 4 * column) for column in range(0, TILE_N, LANES)]
     values = (full(F32, LANES, read(F32, line, i)) for line in lines)
     terms = ((value, weight) for value in values for weight in weights)
-    return [(pair_dot if is_paired(kind) else fma)(*term, total) for term, total in zip(terms, partial, strict=True)]
+    return [multiply_add(kind, value, weight, total) for (value, weight), total in zip(terms, partial, strict=True)]
 
 
 def build_outer_product(kind: Kind, stored: Kind, transposed: bool) -> Callable[..., None]:
