@@ -39,10 +39,9 @@ def gate(spec: GateSpec, inputs: GateInputs) -> GateLaunch:
     fits_lanes = k <= limits.LANE_GATE_CHOICES and experts <= most_experts and groups <= limits.LANE_GATE_GROUPS
     fewest_tokens = experts * (2 if biased or logits.itemsize == 4 else 1) // _EXPERTS_PER_LONE_TOKEN + 1
     lane_work = (experts + _TOKEN_OVERHEAD) * (4 if biased else 1)
-    row_work, size = (
-        8 * (experts + 16 * k + 256),
-        (4 * (experts + groups) + max(32 * k, 32 * groups, 2 * experts) + 1024) & -limits.LINE,
-    )
+    row_work = 8 * (experts + 16 * k + 256)
+    # A key for each expert and group, then what `select` or `few_of_many` needs, and the padding of them all.
+    size = (4 * (experts + groups) + max(32 * k, 32 * groups, 2 * experts) + 1024) & -limits.LINE
     new_workspace, by_lanes, by_rows = workspace(size), None, None
     if fits_lanes and replay is None:
         variant = logits.dtype, 1 << (k - 1).bit_length(), scoring, biased, grouped

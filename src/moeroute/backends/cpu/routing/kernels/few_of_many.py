@@ -25,6 +25,7 @@ from moeroute.backends.cpu.jit.values import (
 )
 from moeroute.backends.cpu.limits import LINE
 from moeroute.backends.cpu.routing.kernels.ranking import key_bits
+from moeroute.backends.cpu.routing.kernels.read_map import without_lowest
 
 _BLOCK = 64
 _MOST_CHOICES = 16
@@ -109,7 +110,7 @@ def build_few_of_many(kind: Kind) -> Callable[..., bool]:
             while reaching:
                 if found == _CANDIDATES:
                     return False
-                expert, reaching = first + lowest_bit(reaching), reaching & (reaching - 1)
+                expert, reaching = first + lowest_bit(reaching), without_lowest(reaching)
                 write(I32, candidates, found, expert)
                 write(key_kind, keys, found, keys_at(row, expert, 0))
                 found += 1
