@@ -1,21 +1,20 @@
 """The command that times rows of cases on the CPU, and publishes their tables."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
 
-from moeroute.bench import OURS, Case, Report
+from grids import grid_within
+from moeroute.bench import OURS, Report
 from moeroute.bench.results import describe_machine
 from publishing import RESULTS, publish
 
 MOST_ROW_BYTES = 2**30
 
-
-def grid(work, models, tokens, dtypes=(torch.bfloat16,), **options):
-    cases = [Case(work, model, count, dtype, **options) for dtype in dtypes for model in models for count in tokens]
-    return [case for case in cases if "gate" in work or case.row_bytes <= MOST_ROW_BYTES]
+grid = partial(grid_within, MOST_ROW_BYTES)
 
 
 def median_result(results):

@@ -21,6 +21,7 @@ import moeroute
 from expert_peers import INSTALLED
 from gpu_block import PATCHED_BLOCK, UNPATCHED_BLOCK
 from gpu_peers import installed_peers
+from grids import grid_within
 from moeroute.bench import (
     COPY,
     MODELS,
@@ -38,7 +39,7 @@ from moeroute.bench import (
 from moeroute.bench.workloads import experts_call, judge_gate
 from moeroute.ops.quantization import FORMATS
 from moeroute.verify.accuracy import judge_equal
-from publishing import Goal, GoalRow, publish
+from publishing import RESULTS, Goal, GoalRow, publish
 
 MOST_ROW_BYTES = 2**31
 WORKER_BYTES = 5 * 2**30  # Of GPU memory, for each process that fills the compilers' caches.
@@ -59,11 +60,10 @@ WORKLOADS["plan"] = Workload(
 )
 
 
-def grid(work, models, tokens, dtypes=(bfloat16,), **options):
+def grid(work, models, *arguments, **options):
     if work == "gate":  # Without rows to hold, more batches fit in a pass.
         models = [model._replace(hidden=0) for model in models]
-    cases = [Case(work, model, count, dtype, **options) for dtype in dtypes for model in models for count in tokens]
-    return [case for case in cases if case.row_bytes <= MOST_ROW_BYTES]
+    return grid_within(MOST_ROW_BYTES, work, models, *arguments, **options)
 
 
 def large_rows(work):
@@ -172,7 +172,7 @@ def fill_caches(cases):
 def main(
     rows: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(ROWS)}. All by default.")] = None,
     seconds: Annotated[float, typer.Option(min=0, help="Least time for each case and mode.")] = 0.05,
-    output: Annotated[Path, typer.Option(help="Gets .json, .md and .png.")] = Path("benchmarks/results/gpu"),
+    output: Annotated[Path, typer.Option(help="Gets .json, .md and .png.")] = RESULTS / "gpu",
 ):
     if unknown := set(rows or ()) - set(ROWS):
         raise typer.BadParameter(f"no row is called {', '.join(unknown)}; there are {', '.join(ROWS)}")
