@@ -92,7 +92,7 @@ class Value:
         if kind is self.kind:
             return self
         if self.is_float:
-            conversion = "fpext" if kind is F64 else "fptrunc"
+            conversion = "fpext" if kind is F64 else "fptrunc" if kind is F32 else "fptosi"
         elif kind in (F32, F64):
             conversion = "sitofp"
         else:
@@ -224,6 +224,11 @@ def lane_bits(mask: Value) -> Value:
 def lowest_bit(bits: Value) -> Value:
     """The position of the lowest bit that is set. One must be."""
     return Value(call("llvm.cttz.i64", I64.type, bits.ir, BOOL.type(1)))
+
+
+def without_lowest(bits: Value) -> Value:
+    """This may wrap, which Numba assumes that its own integers never do."""
+    return bits & (bits - 1)
 
 
 def branch(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any] = lambda: None) -> Any:

@@ -22,10 +22,10 @@ from moeroute.backends.cpu.jit.values import (
     minimum,
     pairwise,
     where,
+    without_lowest,
 )
 from moeroute.backends.cpu.limits import LINE
 from moeroute.backends.cpu.routing.kernels.ranking import key_bits
-from moeroute.backends.cpu.routing.kernels.read_map import without_lowest
 
 _BLOCK = 64
 _MOST_CHOICES = 16

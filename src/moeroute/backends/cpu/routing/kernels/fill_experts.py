@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from moeroute.backends.cpu.jit.memory import fill_bytes, read, write
 from moeroute.backends.cpu.jit.signature import Pointer
-from moeroute.backends.cpu.jit.values import I32, lowest_bit
-from moeroute.backends.cpu.routing.kernels.read_map import BLOCK, CELLS, set_cells, without_lowest
+from moeroute.backends.cpu.jit.values import I32, lowest_bit, without_lowest
+from moeroute.backends.cpu.routing.kernels.read_map import BLOCK, CELLS, set_cells
 
 
 def build(itemsize: int) -> Callable[..., None]:

@@ -18,6 +18,7 @@ from moeroute.backends.cpu.jit.values import (
     lane_bits,
     lowest_bit,
     minimum,
+    without_lowest,
 )
 
 CELLS = {kind.size: kind for kind in (I8, I16, I32, I64)}
@@ -33,12 +34,6 @@ def set_cells(kind: Kind, address: Value, count: Value, end: Value) -> Value:
         lambda: lane_bits(load(kind, BLOCK, address, minimum(count, BLOCK)) != 0),
     )
     return bits & full(I64, 0, -1).unsigned_shift(BLOCK - minimum(count, BLOCK))
-
-
-@traced
-def without_lowest(bits: Value) -> Value:
-    """This may wrap, which Numba assumes that its own integers never do."""
-    return bits & (bits - 1)
 
 
 def build(itemsize: int) -> Callable[..., None]:

@@ -114,10 +114,11 @@ def build(dtype: str) -> Callable[..., None]:
                 dot = dot_total(dots)
             if grad_weights:
                 write_float(grad_weights_code, grad_weights, slot, dot)
-        for named in range(part * row_count // parts, (part + 1) * row_count // parts if next_slot else 0):
-            if (head := read(I32, row_to_slot, named)) >= 0 and read(I32, next_slot, head) >= 0:
-                out = grad_rows + named * row_size
-                chain_sum(out, row_size, head, next_slot, k, grad_out, grad_stride, weights, weights_code)
+        if next_slot:
+            for named in range(part * row_count // parts, (part + 1) * row_count // parts):
+                head, out = read(I32, row_to_slot, named), grad_rows + named * row_size
+                if head >= 0 and read(I32, next_slot, head) >= 0:
+                    chain_sum(out, row_size, head, next_slot, k, grad_out, grad_stride, weights, weights_code)
         if grad_rows:
             zero_unused_rows(part, parts, grad_rows, row_size, row_count, row_to_slot, (index, itemsize, slots, start))
         if streaming:
