@@ -10,6 +10,8 @@ LANE_GATE_EXPERTS = 1024  # Longer rows are quicker to filter by a threshold tha
 LANE_GATE_SPILLED_EXPERTS = 512  # Where sort keys wait on the stack: to rate groups, or to settle near ties.
 LANE_GATE_GROUPS = 64
 
+LOSS_BATCH = 16  # Tokens.
+
 COUNT, SCAN, PLACE = 1, 2, 4  # The plan's phases.
 
 PREFETCH_BYTES = 6144  # Enough to cover memory's latency, and little enough to wait in the first-level cache.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, float64
 
 from moeroute.backends.cpu.launch import CPU, Kernel, parts, workspace
+from moeroute.backends.cpu.limits import LOSS_BATCH
 from moeroute.backends.cpu.routing.count import count_by_sequence
 from moeroute.backends.protocol import LossBackwardLaunch, LossLaunch, LossSpec
 from moeroute.runtime.memory import allocator
@@ -12,6 +13,7 @@ from moeroute.runtime.metadata import Flat, Rows, Slots
 
 _LOGITS_PER_THREAD = 4096
 _TOKEN_OVERHEAD = 64
+_BATCH_BYTES = 8192  # Of scores, which stay in the first-level cache with their logits.
 
 
 def _bind(
@@ -23,8 +25,11 @@ def _bind(
 
 def _bind_terms(spec: LossSpec, logits: Rows, ids: Slots | None, outputs: str, **absent: None) -> Callable[..., None]:
     code, tensors = Kernel("routing.kernels.loss", logits.dtype, spec.scoring, ids is not None), "logits ids mask loads"
-    kernel = _bind(code, spec, logits, ids, f"workspace {tensors} {outputs}", stride=logits.row_stride, **absent)
-    new_scores = workspace(4 * (logits.shape[-1] + 16))
+    row_size = 4 * (logits.shape[-1] + 16)
+    batch = max(1, min(LOSS_BATCH, _BATCH_BYTES // row_size))
+    sizes = {"stride": logits.row_stride, "batch": batch, "workspace_size": batch * row_size}
+    kernel = _bind(code, spec, logits, ids, f"workspace {tensors} {outputs}", **sizes, **absent)
+    new_scores = workspace(batch * row_size)
     return lambda threads, *arguments: kernel(threads, new_scores and new_scores(threads), *arguments)
 
 

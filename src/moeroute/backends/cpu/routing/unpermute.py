@@ -16,7 +16,7 @@ from moeroute.backends.cpu.limits import SHORT_BATCH, SHORT_LOOKAHEAD, TERM_BYTE
 from moeroute.backends.protocol import Addends, UnpermuteBackwardLaunch, UnpermuteBackwardSpec, UnpermuteLaunch
 from moeroute.runtime.metadata import Maybe, Rows, Slots
 
-_SHORT_ROW, _SHORT_UNIT = 256, 32  # In values. Each number of units is a kernel.
+_SHORT_ROW, _SHORT_UNIT = 256, 16  # In values. Each number of units is a kernel.
 
 
 def unpermute(k: int, rows: Rows, index: Slots, weights: Slots | None, addends: Addends) -> UnpermuteLaunch:

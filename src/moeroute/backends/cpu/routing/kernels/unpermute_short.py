@@ -48,6 +48,8 @@ def build(dtype: str, unit: int, units: int) -> Callable[..., None]:
     """For rows of more than `units` - 1 and at most `units` times `unit` values, a power of two; and at least one."""
     kind = KINDS[dtype]
     size, paired = kind.size, kind is BF16 and unit > 1  # Evens and odds are cheaper to widen than neighbours.
+    if paired and unit < 2 * LANES and units > 2:  # Whole registers.
+        unit, units = 2 * unit, -(-units // 2)
     per_load = min(unit, LANES * (2 if paired else 1))
     lanes, loads = per_load // 2 if paired else per_load, units * unit // per_load
     passes = -(-loads * per_load // lanes // (REGISTERS * 3 // 4))
@@ -73,7 +75,8 @@ def build(dtype: str, unit: int, units: int) -> Callable[..., None]:
     def prefetch_row(row: Value, last: Value) -> None:
         for line in range(0, span, LINE):
             prefetch(row + line)
-        prefetch(row + last + (load_size - 1))
+        for line in 0, LINE:  # One more, since the expert's next row follows and has time to arrive.
+            prefetch(row + last + (load_size - 1 + line))
 
     @traced
     def finish(out: Value, sums: Sequence[Value], last: Value) -> None:
