@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -126,6 +127,65 @@ def test_rows_that_move_in_the_cache_are_another_batch(model):
     assert torch.equal(recording.load, load_of(chosen(model, prompt())))
     with pytest.raises(ArgumentError, match="2 batches"):
         _ = recording.expert_ids
+
+
+@torch.no_grad()
+def run_cached(model, ids, cache=None):
+    cache = transformers.DynamicCache(config=model.config) if cache is None else cache
+    model(ids, **{"cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values": cache})
+    return cache
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_another_sequences_cache_of_the_right_length_is_another_batch(model, use_cache):
+    ours, theirs = prompt(), prompt().index_fill(1, torch.tensor(0), 1)  # Only their first tokens differ.
+    other = run_cached(model, theirs[:, :5])
+    with hf.record_routing(model) as recording:
+        model(ours[:, :5], use_cache=use_cache)
+        run_cached(model, theirs[:, 5:], other)
+    expected = torch.cat([chosen(model, ours)[:, :5], chosen(model, theirs)[:, 5:]], 1)
+    assert torch.equal(recording.load, load_of(expected))
+    with pytest.raises(ArgumentError, match="2 batches"):
+        _ = recording.expert_ids
+
+
+def rebuilt(cache, other):
+    for index, layer in enumerate(cache.layers):
+        other.update(layer.keys.clone(), layer.values.clone(), index)
+    return other
+
+
+def static_cache(model):
+    return transformers.StaticCache(config=model.config, max_cache_len=12)
+
+
+@pytest.mark.parametrize(
+    ("options", "first", "change"),
+    [
+        ({}, None, lambda model, cache: copy.copy(cache)),
+        ({}, None, lambda model, cache: pickle.loads(pickle.dumps(cache))),
+        ({}, None, lambda model, cache: rebuilt(cache, transformers.DynamicCache())),
+        ({}, None, lambda model, cache: rebuilt(cache, static_cache(model))),
+        ({}, static_cache, lambda model, cache: copy.deepcopy(cache)),
+        ({"sliding_window": 4}, None, lambda model, cache: copy.deepcopy(cache)),
+        ({"sliding_window": 4}, static_cache, lambda model, cache: copy.deepcopy(cache)),
+    ],
+    ids=["shallow", "pickled", "rebuilt", "made static", "static", "sliding", "static and sliding"],
+)
+def test_a_copy_of_the_cache_goes_on_with_its_sequence(options, first, change):
+    model = patched(**options)
+    with hf.record_routing(model) as recording:
+        cache = run_cached(model, prompt()[:, :5], first and first(model))
+        run_cached(model, prompt()[:, 5:], change(model, cache))
+    assert_holds(recording, chosen(model, prompt()))
+
+
+def test_a_cache_that_is_cropped_and_copied_goes_on_with_its_sequence(model):
+    with hf.record_routing(model) as recording:
+        cache = copy.copy(run_cached(model, prompt()[:, :3]))
+        run_cached(model, prompt()[:, 3:7], cache).crop(-2)
+        run_cached(model, prompt()[:, 5:], copy.deepcopy(cache))
+    assert_holds(recording, chosen(model, prompt()))
 
 
 @pytest.mark.parametrize("use_cache", [True, False])

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from moeroute.hf import private, taps
+from moeroute.hf.history import History, history_of
 from moeroute.hf.layers import Layer, moe_layers
 from moeroute.hf.spans import Span, cached_length
 from moeroute.ops.balance import expert_load
@@ -33,7 +34,7 @@ class Recording:
         if self._batches > 1:
             raise ArgumentError(
                 f"the recording has seen {self._batches} batches, and expert_ids can hold one: "
-                "give each forward pass or generate a block of its own, and keep the rows of its cache in place"
+                "give each forward pass or generate a block of its own, with one cache whose rows stay in place"
             )
         return torch.cat(self._pieces, 1)
 
@@ -57,6 +58,13 @@ class _Recorder(taps.Block):
         self._uncached_ids: Tensor | None = None
         self._caches: weakref.WeakSet[Any] = weakref.WeakSet()
         self._latest_cache: Callable[[], Any] = lambda: None
+        self._history: History | None = None
+
+    def begin(self, span: Span) -> None:
+        """A copy takes the latest cache's place now, before the pass slides its window."""
+        is_another = span.start == self._end and span.cache is not self._latest_cache()
+        if is_another and self._history is not None and self._history.is_held_by(span.cache):
+            self._follow(span.cache)
 
     def add(self, span: Span, chosen: Mapping[nn.Module, Tensor]) -> None:
         if span.cache is None and private.is_searching_beams():  # A cache would be reordered, and so tell.
@@ -66,12 +74,12 @@ class _Recorder(taps.Block):
             ids.masked_fill_(padding.to(ids.device)[:, :, None, None], -1)
         if self._repeats_and_extends(span):
             recording._pieces = []
-        elif not span.start or (span.batch, span.start) != (self._batch, self._end):
+        elif not self._continues(span):
             recording._earlier_load = recording.load
             recording._pieces = [ids.new_full((span.batch, span.start, *ids.shape[2:]), -1)]
             recording._batches += 1
         recording._pieces.append(ids)
-        self._batch, self._end = span.batch, span.end
+        self._batch, self._end, self._history = span.batch, span.end, history_of(span.cache, span.end)
         self._uncached_ids = span.input_ids.clone() if span.cache is None and span.input_ids is not None else None
         if span.cache is not self._latest_cache():
             self._follow(span.cache)
@@ -95,6 +103,10 @@ class _Recorder(taps.Block):
         ]
         return torch.stack(padded, 1).int()
 
+    def _continues(self, span: Span) -> bool:
+        is_next = span.start > 0 and (span.batch, span.start) == (self._batch, self._end)
+        return is_next and span.cache is self._latest_cache()
+
     def _repeats_and_extends(self, span: Span) -> bool:
         """Without a cache, `generate` runs the whole sequence again at each step."""
         before, now = self._uncached_ids, span.input_ids
@@ -107,7 +119,8 @@ class _Recorder(taps.Block):
         if cache is not None:
             self._caches.add(cache)
             for name, listener in self._listeners().items():
-                if not isinstance(vars(cache).get(name), _Overheard):
+                method = vars(cache).get(name)
+                if not isinstance(method, _Overheard) or method.cache() is not cache:  # A shallow copy has another's.
                     vars(cache)[name] = _Overheard(cache, name)
                 vars(cache)[name].listeners[self] = listener
 
@@ -129,6 +142,7 @@ class _Recorder(taps.Block):
                 if self._end <= length:
                     pieces.append(last[:, : length - self._end])
                     self._end = length
+            self._history = history_of(cache, length)
 
     def leave_caches(self) -> None:
         for cache in self._caches:
@@ -142,17 +156,17 @@ class _Overheard:
     """A cache's method, after which listeners are told. It does not keep the cache alive, nor follow a copy of it."""
 
     def __init__(self, cache: Any, name: str) -> None:
-        self._cache, self._method = weakref.ref(cache), getattr(type(cache), name)
+        self.cache, self._method = weakref.ref(cache), getattr(type(cache), name)
         self.listeners: dict[_Recorder, Callable[[Any], None]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = self._method(self._cache(), *args, **kwargs)
+        result = self._method(self.cache(), *args, **kwargs)
         for listener in self.listeners.values():
-            listener(self._cache())
+            listener(self.cache())
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self._method, self._cache())
+        return functools.partial, (self._method, self.cache())
 
 
 def _refuse_beams(*_: Any) -> NoReturn:

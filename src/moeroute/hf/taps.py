@@ -51,6 +51,9 @@ class Block:
         """By the router's `id`: an autograd graph will hold this, and must not keep the model alive."""
         return {}
 
+    def begin(self, span: Span) -> None:
+        """Sees a pass while its cache is still as it was given."""
+
     def add(self, span: Span, chosen: Mapping[nn.Module, Tensor]) -> None:
         """Takes a finished pass, with the ids that each experts module ran, or else the size of each of its rows."""
 
@@ -128,6 +131,8 @@ class Tap:
             )
         if blocks or replay is not None:
             span = read_span(dict(zip(self._parameters, args, strict=False), **kwargs))
+            for block in blocks:
+                block.begin(span)
             self._running[threading.get_ident()] = _Pass(span, [block for block in blocks if not block.replays], replay)
 
     @_uncompiled
