@@ -217,6 +217,31 @@ def test_a_wrapper_over_other_ranks_than_the_experts_raises(ranks):
     ranks.run(4, copies_that_nothing_averages)
 
 
+def with_the_router_ignored():
+    def ignoring(group, shards_first=True, wraps_the_linear=False):
+        model = Model().requires_grad_(False)
+        model.first.requires_grad_()
+        if not shards_first:
+            fully_shard(model, mesh=mesh_of(4), ignored_params=set(model.layers.parameters()))
+        for layer in model.layers:
+            shard_experts(layer, group).down_proj.requires_grad_()
+        for module in [model.first] * wraps_the_linear + [model] * shards_first:
+            fully_shard(module, mesh=mesh_of(4), ignored_params=set(model.layers.parameters()))
+        return model
+
+    mesh, reference = mesh_of(2, 2), Model()
+    torch.stack([loss_of(reference, 0, index) for index in range(4)]).mean().backward()
+    loss_of(model := ignoring(mesh), 0, get_rank()).backward()
+    assert_matches(model.layers[0].down_proj.grad.full_tensor(), reference.layers[0].down_proj.grad)
+    for options in {}, {"shards_first": False}, {"wraps_the_linear": True}:
+        with pytest.raises(ArgumentError, match=r"sharded over FSDP's ranks, \[0, 1, 2, 3\]"):
+            ignoring(mesh["experts"], **options)(batch(5)[0])
+
+
+def test_fsdp_is_checked_even_if_it_ignores_the_whole_layer(ranks):
+    ranks.run(4, with_the_router_ignored)
+
+
 def wrapped_too_soon():
     layer = make_layer(7)
     wrapped = DistributedDataParallel(layer)  # It would wait for the whole experts' gradients, and average none.

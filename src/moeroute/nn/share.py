@@ -15,6 +15,7 @@ from moeroute.nn.agreement import DTYPES, Pass, Stage, Stamp, as_bits, checksum,
 from moeroute.nn.all_reduce import AllReduce
 from moeroute.nn.all_to_all import AllToAll
 from moeroute.nn.dispatcher import Dispatcher, ranks_of, with_backward
+from moeroute.nn.fsdp import FsdpWatch
 from moeroute.nn.optimizers import StepWatch, check_not_replaced
 from moeroute.ops.experts import apply_experts
 from moeroute.ops.projection import autocast_dtype
@@ -41,8 +42,7 @@ class Share:
         self.dispatcher = DISPATCHERS[mode](mesh, -(-num_experts // self.group.size()))
         self._formats: dict[str, QuantizedWeight] = {}
         """For each quantised projection, one of no experts. The parameter holds only the bytes."""
-        self._fsdp_ranks: frozenset[int] | None = None
-        self._steps, self._deep_copies = StepWatch(), 0
+        self._fsdp, self._steps, self._deep_copies = FsdpWatch(), StepWatch(), 0
         drawing.install()
 
     def __repr__(self) -> str:
@@ -121,8 +121,8 @@ class Share:
 
     def note_router(self, parameter: Tensor) -> None:
         """Called when something replaces the router, as FSDP does. During a pass it is a plain tensor again."""
-        if self._fsdp_ranks is None and isinstance(parameter, DTensor):
-            self._fsdp_ranks = ranks_of(parameter.device_mesh)
+        if self._fsdp.ranks is None and isinstance(parameter, DTensor):
+            self._fsdp.ranks = ranks_of(parameter.device_mesh)
 
     def check_data_parallel(self, name: str, wrapper: str, ranks: frozenset[int]) -> None:
         """Otherwise nothing would keep the several copies of an expert equal, or their gradients to scale."""
@@ -142,6 +142,7 @@ class Share:
         **options: Any,
     ) -> Tensor:
         """`moeroute.apply_experts` over the experts of all ranks. `bias` is only compared."""
+        self._fsdp.search(parameters["down_proj"])
         projections = [self.local(name, parameter) for name, parameter in parameters.items()]
         if dtype := autocast_dtype(tokens):
             tokens = tokens.to(dtype)  # Before they travel, to halve the bytes.
@@ -161,8 +162,8 @@ class Share:
         return self.dispatcher.run(call, own, tokens, ids, weights, learns)
 
     def _training_pass(self, stamp: Stamp, projections: Sequence[Tensor]) -> Pass:
-        if self._fsdp_ranks is not None:
-            self.check_data_parallel("the experts", "FSDP", self._fsdp_ranks)
+        if self._fsdp.ranks is not None:
+            self.check_data_parallel("the experts", "FSDP", self._fsdp.ranks)
         if (ddp := private.running_ddp()) is not None:
             check_not_replaced("DDP", private.parameters_of_ddp(ddp))
             ranks = frozenset(distributed.get_process_group_ranks(ddp.process_group))
@@ -188,7 +189,7 @@ class Share:
 
     def _mixed_precision(self, tokens: Tensor) -> contextlib.AbstractContextManager[Any]:
         """FSDP's policy casts the tokens but not what it ignores. Autocast rounds the experts as they are read."""
-        if self._fsdp_ranks is None or tokens.itemsize != 2:
+        if self._fsdp.ranks is None or tokens.itemsize != 2:
             return contextlib.nullcontext()
         return torch.autocast(tokens.device.type, tokens.dtype)
 
