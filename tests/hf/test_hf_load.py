@@ -1,6 +1,7 @@
 """`load` reads each public layout value for value, and refuses whatever it cannot."""
 
 import json
+import math
 import re
 import subprocess
 import sys
@@ -253,6 +254,14 @@ def with_zeros():
     return int4_checkpoint(symmetric=False)
 
 
+def granite():
+    return Checkpoint("granitemoe")
+
+
+def rotating(**settings):
+    return lambda checkpoint: checkpoint.config["rope_parameters"].update(settings)
+
+
 def one_floating_expert(checkpoint):
     dropping(DOWN)(checkpoint)
     checkpoint.tensors[DOWN] = checkpoint.floating[DOWN]
@@ -305,6 +314,15 @@ FAULTS = [
     (Checkpoint, lambda c: c.config.update(num_hidden_layers=10**9), "num_hidden_layers in config.json"),
     (Checkpoint, lambda c: c.config.update(num_local_experts=10**9), "num_local_experts in config.json"),
     (Checkpoint, lambda c: c.config.update(num_experts_per_tok=0), "num_experts_per_tok must be from 1 to 4"),
+    (Checkpoint, lambda c: c.config.update(rms_norm_eps=math.nan), "config's rms_norm_eps must be finite"),
+    (Checkpoint, lambda c: c.config.update(rms_norm_eps=-1.0), "rms_norm_eps must be at least 0"),
+    (Checkpoint, rotating(rope_theta=0), "rope_parameters.rope_theta must be positive"),
+    (Checkpoint, lambda c: c.config.update(rope_parameters=None, rope_theta=-1.0), "theta must be positive, but"),
+    (Checkpoint, rotating(rope_theta={"__float__": "Infinity"}), "rope_theta must be finite"),
+    (Checkpoint, rotating(rope_type="linear", factor=0.0), "rope_parameters must be .*'factor': 0.0"),
+    (granite, lambda c: c.config.update(logits_scaling=0), "logits_scaling must be positive"),
+    (granite, lambda c: c.config.update(residual_multiplier=-math.inf), "residual_multiplier must be finite"),
+    (mxfp4_checkpoint, lambda c: c.config.update(swiglu_limit=math.nan), "swiglu_limit must be a number"),
     (Checkpoint, adding(QUERY.replace("weight", "bias"), torch.ones(32)), "q_proj.bias, but the config"),
     (Checkpoint, changing(DOWN, lambda w: w / 0), r"experts.down_proj\[2\].*finite"),
 ]
@@ -316,6 +334,27 @@ def test_a_fault_is_named(tmp_path, make, damage, message):
     damage(checkpoint)
     with pytest.raises(ArgumentError, match=message):
         hf.load(checkpoint.write(tmp_path), quantize="int8" if make is Checkpoint else None)
+
+
+def test_settings_that_are_given_are_checked_like_stored_ones(tmp_path):
+    config = transformers.AutoConfig.from_pretrained(Checkpoint().write(tmp_path), rms_norm_eps=math.inf)
+    for options in {"config": config}, {"rms_norm_eps": math.inf}:
+        with pytest.raises(ArgumentError, match="rms_norm_eps must be finite"):
+            hf.load(tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("nemotron_h", {"time_step_limit": [0.0, math.inf]}),
+        ("gpt_oss", {"swiglu_limit": math.inf, "best_validation_loss": math.nan}),
+        ("granitemoe_swa", {"layer_rope_theta": [0]}),
+    ],
+)
+def test_infinite_bounds_unused_keys_and_layers_without_rotation_load(tmp_path, family, settings):
+    checkpoint = Checkpoint(family, experts=8)
+    checkpoint.config |= settings
+    assert logits(hf.load(checkpoint.write(tmp_path))).isfinite().all()
 
 
 @pytest.mark.parametrize("name", ["model-00002-of-00002.safetensors", "model.safetensors.index.json", "config.json"])

@@ -54,6 +54,7 @@ def load(
     for option in itertools.filterfalse(private.is_loading_option, options):
         raise ArgumentError(f"{option} is not an option of load, of from_pretrained or of {type(config).__name__}")
     reader = reader_for(configs.take_quantization_config(config))
+    configs.check_numbers(config.get_text_config())
     with files.opened(name, hub, options.pop("variant", None), options.pop("use_safetensors", None)) as tensors:
         dtype = _dtype(dtype or legacy_dtype, config, tensors)
         skeleton = _skeleton(config, dtype, options.get("trust_remote_code"))
@@ -74,6 +75,7 @@ def load(
             options["generation_config"] = configs.generation_config(name, hub)
         options.setdefault("use_kernels", False)  # Those from the hub would take the place of whole blocks.
         model, info = _filled(type(skeleton), reading, config=config, dtype=dtype, **options)
+    configs.check_rotations(model)
     model.name_or_path = model.config.name_or_path = name
     private.use_the_familys_names(model)
     floating = [slot for slot in patching.slots(model) if packed_matrices(slot.weight) is None]

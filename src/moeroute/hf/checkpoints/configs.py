@@ -1,6 +1,8 @@
 """A checkpoint's config.json and generation_config.json."""
 
 import copy
+import dataclasses
+import math
 import re
 from typing import Any
 
@@ -15,6 +17,9 @@ from moeroute.runtime.errors import ArgumentError, invalid
 _SAME_FAMILIES = {"kimi_k2": "deepseek_v3"}  # Its repositories bring code of their own, which patch cannot serve.
 # transformers makes an object for each of these before any can be compared with the weights.
 _MOST = {r"(num|n)_(hidden_)?layers?": 1024, r"(moe_)?(num|n)_(local_|routed_)?experts": MAX_EXPERTS}
+_BOUND = re.compile(r"(^|_)(limits?|clip|clipping|clamp|max|min|bound|floor|thresh|threshold|capacity)(_|$)")
+_POSITIVE = re.compile(r"(?!layer_)(\w+_)?rope_theta|logits_scaling|attention_multiplier")
+_NOT_NEGATIVE = re.compile(r"layer_rope_theta|(\w+_)?eps(ilon)?")  # A layer with a theta of 0 has no rotation.
 
 
 def model_config(name: str, hub: dict[str, Any], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -43,6 +48,39 @@ def _check_counts(stored: dict[str, Any]) -> None:
         for pattern, most in _MOST.items():
             if isinstance(value, int) and value > most and re.fullmatch(pattern, key):
                 raise invalid(f"{key} in config.json", f"at most {most}", value)
+
+
+def check_numbers(value: Any, path: str = "") -> None:
+    """Refuse a config, or a part of one, that would make the model give NaN. Keys that its class lacks are unused."""
+    if isinstance(value, PreTrainedConfig):
+        declared = {field.name for field in dataclasses.fields(value)}
+        value = {key: part for key, part in vars(value).items() if key in declared}
+    if isinstance(value, dict):
+        for key, part in value.items():
+            check_numbers(part, f"{path}.{key}".removeprefix("."))
+    elif isinstance(value, list | tuple):
+        for part in value:
+            check_numbers(part, path)
+    elif isinstance(value, int | float) and (requirement := _unmet(path.rpartition(".")[2], value)):
+        raise invalid(f"the config's {path}", requirement, value)
+
+
+def _unmet(name: str, number: float) -> str | None:
+    if isinstance(number, float) and not math.isfinite(number):
+        if not _BOUND.search(name):
+            return "finite"
+        return "a number" if math.isnan(number) else None
+    if number <= 0 and _POSITIVE.fullmatch(name):
+        return "positive"
+    return "at least 0" if number < 0 and _NOT_NEGATIVE.fullmatch(name) else None
+
+
+def check_rotations(model: Any) -> None:
+    """Each kind of scaling has its own settings, and its own values for which it divides by zero."""
+    for name, buffer in model.named_buffers():
+        if name.endswith("inv_freq") and not buffer.is_meta and not buffer.isfinite().all():
+            settings = getattr(model.config, "rope_parameters", None)
+            raise invalid("the config's rope_parameters", "such that the frequencies are finite", settings)
 
 
 def check_choices(config: Any, experts: int) -> None:
