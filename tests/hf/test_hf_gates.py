@@ -5,13 +5,16 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.distributed._tools.mod_tracker import ModTracker
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 from moeroute import ClampedSwiGLU, hf
 from moeroute.hf.gates import fused_gate
 from moeroute.verify import formulas
 from support.experts import assert_by_row
-from support.hf import FUSED, compiled, operators, tiny_model, transformers
+from support.hf import FUSED, compiled, operators, output_and_gradients, tiny_model, transformers
 from support.layers import assert_matches, each_device
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -58,6 +61,39 @@ def test_a_hooked_activation_or_a_replaced_gate_is_called():
     del experts.act_fn.forward
     experts._apply_gate = lambda rows: rows[..., :16].tanh()
     assert_serves(experts, arguments, experts._apply_gate)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "change"),
+    [
+        ("llama4_text", "forward", lambda args, output: output + 1),
+        ("mixtral", "forward", lambda args, output: output + 1),
+        ("mixtral", "forward_pre", lambda args: args[0] + 1),
+        ("mixtral", "full_backward", lambda grads, _: (grads[0] * 2,)),
+        ("mixtral", "full_backward_pre", lambda grads: (grads[0] * 2,)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*backward hook")
+def test_a_global_hook_reaches_the_activation(monkeypatch, family, kind, change):
+    monkeypatch.setattr(nn.modules.module, "_global_is_full_backward_hook", None)  # It outlasts the hook.
+    model = tiny_model(family, num_hidden_layers=1)
+    register = getattr(nn.modules.module, f"register_module_{kind}_hook")
+    with register(lambda module, *args: change(*args) if "SiLU" in type(module).__name__ else None):
+        expected = output_and_gradients(model)
+        hf.patch(model)
+        assert_matches(output_and_gradients(model), expected)
+    assert operators(model)[FUSED] == 1
+
+
+@pytest.mark.parametrize("family", ["mixtral", "llama4_text"])
+@pytest.mark.filterwarnings("ignore:For backward hooks", "ignore:The module hierarchy")
+def test_pytorchs_counters_see_the_model_as_it_runs_without_them(family):
+    model = tiny_model(family, num_hidden_layers=1).requires_grad_(False)
+    hf.patch(model)
+    for counter in FlopCounterMode(display=False), ModTracker(), CommDebugMode():
+        with counter:
+            counts = operators(model)
+        assert (counts[FUSED], counts["aten.repeat"]) == (1, 0)
 
 
 def test_an_activation_whose_class_was_changed_is_called(monkeypatch):
@@ -201,6 +237,16 @@ def test_an_activation_is_fused_when_compiled_until_it_is_replaced():
     experts.act_fn.forward = torch.tanh
     assert_matches(run(*arguments), experts(*arguments))
     assert [code.count(FUSED) for code in graphs] == [1, 0]
+
+
+def test_a_global_hook_reaches_a_compiled_activation():
+    experts, arguments = small_experts(implementation="moeroute")
+    run = compiled(lambda *given: experts(*given), backend="eager")
+    usual = run(*arguments)
+    with nn.modules.module.register_module_forward_hook(lambda m, _, y: y + 1 if m is experts.act_fn else None):
+        hooked = run(*arguments)
+        assert_matches(hooked, experts(*arguments))
+    assert not torch.allclose(hooked, usual)
 
 
 def test_a_gate_first_met_under_a_transform_is_fused():

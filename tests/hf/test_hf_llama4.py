@@ -34,7 +34,7 @@ def test_only_the_chosen_rows_are_made(k):
     model = tiny_model("llama4_text", num_hidden_layers=1, num_experts_per_tok=k)
     expected = output_and_gradients(model)
     logits = getattr(model(prompt(), output_router_logits=True), "router_logits", None)
-    hf.patch(model)
+    assert hf.patch(model) == hf.patch(model)
     assert paths(model) == (True, False)
     assert_matches(output_and_gradients(model), expected)
     torch.testing.assert_close(getattr(model(prompt(), output_router_logits=True), "router_logits", None), logits)

@@ -47,13 +47,19 @@ _CLASSES = {
 
 def activation_name(function: Any) -> str | None:
     """Our name for an `act_fn`, unless it has to be called."""
+    name = formula_name(function)
+    return None if name is None or (function is not functional.silu and may_have_hooks(function)) else name
+
+
+def formula_name(function: Any) -> str | None:
+    """Our name for what an `act_fn` computes when it has no hook."""
     if function is functional.silu:
         return "silu"
     name, forward = _CLASSES.get(type(function), (None, None))
     # By way of the attribute, since torch.compile does not guard on a key's absence from `__dict__`.
     if name is None or not isinstance(function.forward, MethodType) or function.forward.__func__ is not forward:
         return None
-    return None if may_have_hooks(function) or _has_another_act(function, name) else name
+    return None if _has_another_act(function, name) else name
 
 
 def _has_another_act(module: Any, name: str) -> bool:

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from moeroute.hf import mixins, private
 from moeroute.hf.experts import Adapters, is_experts, projection
-from moeroute.hf.gates import activation_name
+from moeroute.hf.gates import activation_name, formula_name
 from moeroute.hf.taps import tap_of
 from moeroute.hf.tracing import CASES, TOKENS, Term, Unrecognised, trace
-from moeroute.ops.experts import apply_experts
+from moeroute.ops.experts import apply_experts, run_experts
 from moeroute.runtime.private import hooks_of, submodule_of
 
 
@@ -27,17 +27,26 @@ class SparseExperts(mixins.Mixin):
         """Rows [R, H] go to `expert_ids` [R]. Without those they come in a run of equal length for each expert."""
         if (tap := tap_of(self)) is not None:
             tap.record(self, hidden_states if expert_ids is None else expert_ids)
-        activation = _activation(self)
-        if activation is None:
+        if not reaches_us(self):
             return mixins.own_forward(self, hidden_states)
         up, down = (projection(self, name, True, False, adapters) for name in ("gate_up_proj", "down_proj"))
         experts, _, hidden = up.weight.shape
         rows = hidden_states.reshape(-1, hidden)
+        activation = _activation(self)
         if expert_ids is None:
             runs = torch.arange(experts, device=rows.device)[:, None]
-            expert_ids = runs.where(rows.unflatten(0, (experts, -1)).any(2), -1)
+            # Through another activation a row of zeros may have a gradient.
+            expert_ids = runs.where(rows.unflatten(0, (experts, -1)).any(2) | (activation is None), -1)
         ids = expert_ids.reshape(-1, 1)
-        return apply_experts(rows, ids, torch.ones_like(ids, dtype=torch.float32), up, down, activation=activation)
+        arguments = (rows, ids, torch.ones_like(ids, dtype=torch.float32), up, down)
+        if activation is not None:
+            return apply_experts(*arguments, activation=activation)
+
+        def own_gate(projected: Tensor) -> Tensor:
+            gate, linear = projected.unflatten(0, (experts, -1)).chunk(2, -1)
+            return (linear * submodule_of(self, "act_fn")(gate)).flatten(0, 1)
+
+        return run_experts(*arguments, own_gate)
 
 
 class SparseBlock(mixins.Mixin):
@@ -47,7 +56,7 @@ class SparseBlock(mixins.Mixin):
         router_class, k = mixins.recipe_of(self) or (None, None)
         router, experts = submodule_of(self, "router"), submodule_of(self, "experts")
         scorer = _unhooked(router)
-        if type(scorer) is not router_class or scorer.top_k != k or not reaches_us(_unhooked(experts)):
+        if type(scorer) is not router_class or scorer.top_k != k or _activation(_unhooked(experts)) is None:
             return mixins.own_forward(self, hidden_states)
         tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
         scores, logits = router(tokens)
@@ -59,11 +68,11 @@ class SparseBlock(mixins.Mixin):
 
 
 def reaches_us(module: Any) -> bool:
-    return isinstance(module, SparseExperts) and _activation(module) is not None
+    return isinstance(module, SparseExperts) and mixins.recipe_of(module) is not None
 
 
 def _activation(experts: Any) -> str | None:
-    return None if mixins.recipe_of(experts) is None else activation_name(submodule_of(experts, "act_fn"))
+    return activation_name(submodule_of(experts, "act_fn")) if reaches_us(experts) else None
 
 
 def _unhooked(module: Any) -> Any:
@@ -92,7 +101,7 @@ def fuse(experts: nn.Module, block: Any) -> None:
 
 
 def _are_batched_experts(module: Any) -> bool:
-    if module.gate_up_proj.dim() != 3 or activation_name(getattr(module, "act_fn", None)) is None:
+    if module.gate_up_proj.dim() != 3 or formula_name(getattr(module, "act_fn", None)) is None:
         return False
     experts, hidden, width = module.gate_up_proj.shape
 
@@ -139,6 +148,6 @@ def _terms(module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype, traini
     if not mixins.runs_its_class(module):
         return []
     try:
-        return [term for term, _ in trace(module, shape, dtype, training, stubs=stubs)]
+        return [term for term, _ in trace(module, shape, dtype, training, stubs=stubs | mixins.RESTORED)]
     except Unrecognised:
         return []

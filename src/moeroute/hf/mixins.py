@@ -11,6 +11,9 @@ from torch import nn
 
 from moeroute.hf import private
 
+RESTORED = {"_recipe": None}
+"""The attributes with which a module runs its own forward, whether or not it has a mixin."""
+
 
 class Mixin(nn.Module):
     """The module keeps its class as a base, and that class's name: transformers and PEFT find modules by both.

@@ -187,16 +187,27 @@ def _require(name: str, purpose: str) -> Any:
     return found
 
 
+_HOOK_KINDS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{kind}", {0: None}) for kind in _HOOK_KINDS)
+# Their hooks change nothing, and they are there to measure the model as it runs without them.
+_TRACKERS = (
+    "torch.utils.module_tracker",
+    "torch.distributed._tools.mod_tracker",
+    "torch.distributed.tensor.debug._comm_mode",
+)
+
+
 def may_have_hooks(module: Module) -> bool:
     """This is `hooks_of` for where every call asks."""
     forward = getattr(module, "_forward_hooks", True) or getattr(module, "_forward_pre_hooks", True)
-    return bool(forward or getattr(module, "_backward_hooks", True) or getattr(module, "_backward_pre_hooks", True))
+    backward = getattr(module, "_backward_hooks", True) or getattr(module, "_backward_pre_hooks", True)
+    return bool((forward or backward or any(map(len, _GLOBAL_HOOKS))) and hooks_of(module))
 
 
 def hooks_of(module: Module) -> list[Any]:
-    """A module's forward and backward hooks, with None for a kind that cannot be seen."""
-    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return [hook for kind in kinds for hook in getattr(module, kind, {0: None}).values()]
+    """The hooks that could change a call, its module's and global ones, with None for a kind that cannot be seen."""
+    tables = [*_GLOBAL_HOOKS, *(getattr(module, kind, {0: None}) for kind in _HOOK_KINDS)]
+    return [hook for table in tables for hook in [*table.values()] if getattr(hook, "__module__", "") not in _TRACKERS]
 
 
 def parameter_of(module: Module, name: str) -> Any:
