@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from moeroute import ArgumentError, hf, quantize, use_backend
+from moeroute.hf.transposed import packed_matrices
 from support.checkpoints import formats, int4_checkpoint, logits, small_model, values
 from support.hf import compiled, prompt, transformers
 
@@ -194,6 +195,16 @@ def test_lora_trains_through_packed_weights_whichever_comes_first(family):
         assert_near(gradient, expected[name])
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])
+def test_lora_trains_through_packed_weights_under_a_global_hook(family):
+    model = adapted(quantised(family))
+    expected = copy.deepcopy(gradients(model))
+    model.zero_grad()
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        for name, gradient in gradients(model).items():
+            assert_near(gradient, expected[name])
+
+
 def test_merging_is_refused_until_the_weights_are_floating(tmp_path):
     model = adapted(quantised(dense_format=None))
     state, expected = copy.deepcopy(values(model)), logits(model)
@@ -281,17 +292,59 @@ def test_zero_points_are_saved_and_a_folder_can_be_saved_over(tmp_path):
 @pytest.mark.parametrize(
     ("family", "experts_format", "dense_format", "options", "reason"),
     [
-        ("granitemoe", "int8", None, {}, "stores all experts as one tensor"),
+        ("granitemoe", "int4", "int8", {"tie_word_embeddings": True}, "stores all experts as one tensor"),
+        ("granitemoe", "int8", None, {"width": 24}, "stores all experts as one tensor"),
+        ("granitemoe", "fp8", "fp8", {"hidden": 160, "width": 136}, "stores all experts as one tensor"),
         ("gpt_oss", "int4", None, {}, "mxfp4 experts and nothing else"),
         ("gpt_oss", "mxfp4", "int8", {}, "q_proj.weight is int8"),
-        ("qwen3_moe", "fp8", "int8", {"hidden": 256}, "only if every quantised layer is fp8"),
-        ("qwen3_moe", "int4", None, {"width": 48}, "down_proj are not whole groups of 32"),
+        ("llama4_text", "mxfp4", None, {"width": 41}, "down_proj are not whole groups of 32"),
+        ("mixtral", "fp8", "int8", {"hidden": 256}, "only if every quantised layer is fp8"),
+        ("qwen3_moe", "int4", None, {"width": 41}, "down_proj are not whole groups of 32"),
         ("qwen3_moe", None, "int8", {}, "only if model.layers.0.mlp.experts is quantised too"),
     ],
 )
-def test_where_no_layout_fits_no_file_is_written(tmp_path, family, experts_format, dense_format, options, reason):
+def test_what_no_public_layout_holds_is_saved_for_us_alone(
+    tmp_path, family, experts_format, dense_format, options, reason
+):
     model = quantised(family, experts_format, dense_format, **options)
-    with pytest.raises(ArgumentError, match=f"no public layout .*{reason}"):
+    with pytest.warns(UserWarning, match=f"only moeroute.hf.load will read .*{reason}"):
+        model.save_pretrained(tmp_path, max_shard_size="100KB")
+    loaded = hf.load(tmp_path)
+    assert packings(loaded) == packings(model)
+    assert_same_state(loaded, values(model))
+    assert torch.equal(logits(loaded), logits(model))
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def packings(model):
+    return {name: packed_matrices(model.get_parameter(name)).packing for name in formats(model)}
+
+
+@pytest.mark.filterwarnings("ignore:only moeroute.hf.load")
+def test_our_own_layout_keeps_zero_points_and_is_checked(tmp_path):
+    model = hf.load(int4_checkpoint(symmetric=False).write(tmp_path / "public"))
+    model.model.layers[0].mlp.experts.down_proj = quantised(experts_format="int8").get_parameter(DOWN)
+    model.save_pretrained(tmp_path)
+    assert_same_state(hf.load(tmp_path), values(model))
+    config = json.loads((tmp_path / "config.json").read_text())
+    stored = config["quantization_config"]
+    for change, message in [
+        ({"version": 2}, "version must be 1"),
+        ({"schemes": {}}, "has no scheme"),
+        ({"schemes": stored["schemes"] | {DOWN: ["int3", 1, 32, False]}}, "must be a scheme"),
+        ({"schemes": stored["schemes"] | {DOWN: ["int8", 0, 32, False]}}, "must be a scheme"),
+        ({"schemes": stored["schemes"] | {DOWN: ["int4", 1, 32, False]}}, "down_proj.weight must be of shape"),
+        ({"schemes": {name: [*scheme[:3], False] for name, scheme in stored["schemes"].items()}}, "zero_point"),
+    ]:
+        (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": stored | change}))
+        with pytest.raises(ArgumentError, match=message):
+            hf.load(tmp_path)
+
+
+def test_where_no_layout_fits_no_file_is_written(tmp_path):
+    model = quantised("inkling2_text", dense_format=None, unpadded_vocab_size=64, num_hidden_layers=3)
+    with pytest.raises(ArgumentError, match=r"no layout .*in another arrangement"):
         model.save_pretrained(tmp_path)
     assert not any(tmp_path.iterdir()) and not hasattr(model.config, "quantization_config")
 

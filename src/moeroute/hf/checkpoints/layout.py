@@ -1,4 +1,4 @@
-"""What every public layout of quantised weights can do."""
+"""What every layout of quantised weights can do."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
@@ -35,12 +35,12 @@ class Entry(NamedTuple):
         return self.weight.ndim == 3
 
     def codes(self) -> Iterator[tuple[str, Codes]]:
-        """Each of `matrices`, with scales for every row."""
+        """Each of `matrices`, with scales for every row. One that names no expert is the whole weight."""
         weight = self.weight
         for name, (expert, rows) in self.matrices.items():
             values, scales, zeros = (weight if expert is None else weight.like(weight.packed[expert])).codes()
             if weight.packing.shares_scales:
-                scales = scales.repeat_interleave(PANEL_N, 0)[: len(values)]
+                scales = scales.repeat_interleave(PANEL_N, -2)[..., : values.shape[-2], :]
             yield name, Codes(values[rows].clone(), scales[rows].clone(), None if zeros is None else zeros[rows])
 
 

@@ -89,14 +89,12 @@ def stored_matrices(model: Any, parameter: str, shape: torch.Size) -> dict[str, 
 
     It is empty if they store all experts as one tensor. transformers is asked to cut up a tensor of row numbers.
     """
-    n, numbers = shape[-2], torch.arange(shape[:-1].numel()).view(*shape[:-1], 1)
-    pieces = conversions.revert_weight_conversion(model, {parameter: numbers})
     if len(shape) == 2:
-        (name, piece), *others = pieces.items()
-        if others or piece is not numbers:
-            raise Unfit(f"this family's files hold {parameter} in another arrangement")
-        scales = conversions.revert_weight_conversion(model, {f"{parameter}_scale": numbers})
+        name = whole_name(model, parameter, shape)
+        scales = conversions.revert_weight_conversion(model, {f"{parameter}_scale": _row_numbers(shape)})
         return {name if f"{name}_scale" in scales else parameter: (None, slice(None))}  # Some renamings miss them.
+    n, numbers = shape[-2], _row_numbers(shape)
+    pieces = conversions.revert_weight_conversion(model, {parameter: numbers})
     block, _, projection = parameter.rpartition(".")
     if become_linear_layers(model.get_submodule(block)):
         pieces = {
@@ -112,6 +110,19 @@ def stored_matrices(model: Any, parameter: str, shape: torch.Size) -> dict[str, 
         return {}
     starts = {name: divmod(int(piece[0]), n) for name, piece in pieces.items()}
     return {name: (expert, slice(row, row + len(pieces[name]))) for name, (expert, row) in starts.items()}
+
+
+def whole_name(model: Any, parameter: str, shape: torch.Size) -> str:
+    """The name of a parameter that the family's checkpoints hold as it is."""
+    numbers = _row_numbers(shape)
+    (name, piece), *others = conversions.revert_weight_conversion(model, {parameter: numbers}).items()
+    if others or piece is not numbers:
+        raise Unfit(f"this family's files hold {parameter} in another arrangement")
+    return name
+
+
+def _row_numbers(shape: torch.Size) -> Tensor:
+    return torch.arange(shape[:-1].numel()).view(*shape[:-1], 1)
 
 
 def become_linear_layers(experts: Any) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers.utils.logging import tqdm
 
 from moeroute.hf import private
-from moeroute.hf.checkpoints import encoded, fp8
+from moeroute.hf.checkpoints import encoded, fp8, own
 from moeroute.hf.checkpoints.compressed import CompressedTensors
 from moeroute.hf.checkpoints.damage import reported_as
 from moeroute.hf.checkpoints.encoded import Encoded, Parts, Shape
@@ -36,6 +36,7 @@ _READERS: dict[str, Callable[[dict[str, Any]], Reader]] = {
     "mxfp4": Mxfp4,
     "compressed-tensors": CompressedTensors,
     "torchao": Torchao,
+    own.METHOD: own.Own,
 }
 # A checkpoint may say how to round activations and the attention's cache. Our products make their own choice.
 _OF_ACTIVATIONS = re.compile(r".*[._](input|output|activation|q|k|v|kv)_(global_)?(scale|zero_point|scale_ub)")
@@ -189,13 +190,13 @@ class Reading:
         return self._stacking(target, lambda expert: encoded.pack(described[expert], None, dtype))
 
     def _plan_experts(self, target: str, source: _Source) -> Callable[[], dict[str, Tensor]]:
-        """All are in one tensor, of the parameter's own shape unless it is in gpt-oss's blocks."""
+        """All are in one tensor, of the parameter's own shape unless it is in gpt-oss's layout or in ours."""
         wanted, is_transposed = self.names.state[target], self.targets[target].is_transposed
         if source.is_floating:
             stored = encoded.checked(source.parts[""], tuple(wanted.shape))
             read = (lambda expert: stored.read(expert).T) if is_transposed else stored.read
             return self._stacking(target, lambda expert: self._rounded(target, [read(expert)], expert))
-        if is_transposed and not isinstance(self.reader, Mxfp4):
+        if is_transposed and not isinstance(self.reader, Mxfp4 | own.Own):
             described = self._describe(source, tuple(wanted.shape)).transposed()
         else:
             described = self._describe(source, self._matrices_shape(target))

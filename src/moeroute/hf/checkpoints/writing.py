@@ -1,5 +1,6 @@
-"""`save_pretrained` for a quantised model, in a layout that transformers itself reads."""
+"""`save_pretrained` for a quantised model, in a layout that transformers itself reads if there is one."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moeroute.hf import private
-from moeroute.hf.checkpoints import compressed, fp8, mxfp4, names
+from moeroute.hf.checkpoints import compressed, fp8, mxfp4, names, own
 from moeroute.hf.checkpoints.layout import Entry, Unfit, Written
 from moeroute.hf.experts import NAME, is_experts
 from moeroute.hf.transposed import packed_matrices
@@ -38,7 +39,7 @@ class Quantizer(HfQuantizer):
             config, tensors = _written(model, state)
         except Unfit as reason:
             raise ArgumentError(
-                f"no public layout holds this {type(model).__name__}: {reason}. "
+                f"no layout holds this {type(model).__name__}: {reason}. "
                 "Keep the checkpoint that it came from, and let moeroute.hf.load quantise that"
             ) from None
         model.config.quantization_config = config
@@ -50,6 +51,15 @@ def _written(model: Any, state: dict[str, Tensor]) -> Written:
         raise Unfit("it has PEFT's adapters, which the PEFT model saves on their own")
     private.use_the_familys_names(model)
     entries = [_entry(model, name, weight) for name, weight in state.items() if packed_matrices(weight) is not None]
+    try:
+        return _unrenamed(model, _public(model, entries))
+    except Unfit as reason:
+        written = _unrenamed(model, own.write([_with_its_name(model, entry) for entry in entries]))
+        warnings.warn(f"only moeroute.hf.load will read this checkpoint, since {reason}", stacklevel=4)
+        return written
+
+
+def _public(model: Any, entries: list[Entry]) -> Written:
     holders = {entry.parameter.rpartition(".")[0] for entry in entries}
     floating = {name: module for name, module in model.named_modules() if name not in holders}
     experts = [name for name, module in floating.items() if is_experts(module) or names.become_linear_layers(module)]
@@ -57,7 +67,18 @@ def _written(model: Any, state: dict[str, Tensor]) -> Written:
     for name in experts if write is compressed.write else ():
         if names.stored_matrices(model, f"{name}.down_proj", floating[name].down_proj.shape):
             raise Unfit(f"transformers reads compressed-tensors only if {name} is quantised too")
-    written = write(entries, experts + [name for name, module in floating.items() if isinstance(module, nn.Linear)])
+    return write(entries, experts + [name for name, module in floating.items() if isinstance(module, nn.Linear)])
+
+
+def _with_its_name(model: Any, entry: Entry) -> Entry:
+    """Without a quantiser transformers looks for Llama 4's experts whole, and must find them in order to refuse."""
+    if entry.is_stacked and entry.matrices:
+        return entry
+    name = names.whole_name(model, entry.parameter, entry.weight.shape)
+    return entry._replace(matrices={name: (None, slice(None))})
+
+
+def _unrenamed(model: Any, written: Written) -> Written:
     if not names.are_final(model, written.tensors):
         raise Unfit("transformers would rename its quantised tensors")
     return written
