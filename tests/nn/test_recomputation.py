@@ -57,6 +57,13 @@ def test_gradients_are_those_of_the_forward_pass_in_any_order(order, reentrant):
 
 
 @each_kind
+@pytest.mark.parametrize("order", ["A+a", "A+?a", "Aa+Bb+Cc", "A+B+ab", "A+Ba+Cbc"])
+def test_a_change_through_data_which_leaves_the_version(order, reentrant):
+    options = {"change": lambda bias: bias.data.copy_(bias.roll(3) + torch.linspace(0, 1, len(bias)))}
+    assert_equal(layer_gradients(order, checkpointed(reentrant), **options), layer_gradients(order, **options))
+
+
+@each_kind
 @pytest.mark.parametrize("inner", [False, True])
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_nested_checkpoints(reentrant, inner):

@@ -31,6 +31,15 @@ def test_forward_and_backward(inputs, guarded, dtype, shape):
     assert_experts_and_gradients(tensors, inputs.normal(*tensors[0].shape, dtype=dtype))
 
 
+def test_the_way_of_a_processor_with_a_matrix_unit(monkeypatch):
+    from moeroute.backends.cpu.gemm import matrix_unit
+
+    monkeypatch.setitem(matrix_unit._HAS_MATRIX_UNIT, torch.bfloat16, True)
+    inputs = Inputs("cpu")
+    tensors = experts_problem(inputs, 150, 2, 2, 37, 19, torch.bfloat16)  # A shape that nothing has prepared.
+    assert_experts_and_gradients(tensors, inputs.normal(*tensors[0].shape, dtype=torch.bfloat16))
+
+
 @pytest.mark.parametrize("activation", formulas.ACTIVATIONS)
 def test_each_activation_over_its_whole_range(inputs, activation):
     tokens = torch.stack([torch.linspace(-12, 12, 97), torch.ones(97)], 1).to(inputs.device)

@@ -44,20 +44,27 @@ class _History:
             updates[0] = updates[0]._replace(before=None)
 
     def note_forward(self, bias: Tensor, version: int, logits: Tensor) -> None:
-        """Someone else's change, such as DDP's broadcast, shows only now."""
-        if self.held is not None and version != self.version:
+        """Someone else's change, such as DDP's broadcast, shows only now.
+
+        One through `.data` leaves the version as it was. On the CPU the values can be compared without waiting.
+        """
+        if self.held is not None and (version != self.version or (bias.is_cpu and not _holds(bias, self.held))):
             self.remember(self.held._replace(next_node=max(self.held.next_node, _first_node_of_pass(logits))))
         self.version, self.recomputed_node = version, None
         if private.may_be_checkpointed():
-            self.held = _Update(private.next_node_number(), self.held.before if self.held else bias.detach().clone())
+            self.held = _Update(private.next_node_number(), bias.detach().clone())
 
     def earlier_bias(self) -> Tensor | None:
-        """The bias in the forward pass that is being recomputed, or None if it is as it was."""
+        """The bias in the forward pass that is being recomputed, or None if no copy was kept."""
         self.recomputed_node = node = private.node_number(asking_node())
-        update = next((update for update in self.updates if update.next_node > node), None)
+        update = next((update for update in self.updates if update.next_node > node), self.held)
         if update is not None and update.before is None:
             raise _too_early(f"was updated more than {KEPT_UPDATES} times")
         return None if update is None else update.before
+
+
+def _holds(bias: Tensor, update: _Update) -> bool:
+    return update.before is not None and bias.equal(update.before)
 
 
 def _first_node_of_pass(logits: Tensor) -> int:
@@ -100,7 +107,7 @@ def add_and_remember(bias: Tensor, direction: Tensor, rate: float) -> None:
     if history is None or (history.thread, history.version) != (get_ident(), private.version_of(bias)):
         bias.add_(direction, alpha=rate)
         return
-    history.remember(_Update(private.next_node_number(), bias.clone()))
+    history.remember(_Update(private.next_node_number(), history.held.before if history.held else bias.clone()))
     bias.add_(direction, alpha=rate)
     history.version = private.version_of(bias)
 

@@ -5,7 +5,7 @@ import functools
 import operator
 import pkgutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from types import BuiltinFunctionType
 from typing import Any
@@ -267,6 +267,19 @@ def running_ddp() -> Any:
 def parameters_of_ddp(ddp: Any) -> Sequence[Tensor]:
     """Those that it found when it was built, and has waited for since."""
     return getattr(ddp, "_module_parameters", ())
+
+
+@functools.cache
+def composed_modules() -> Collection[Any]:
+    """A live view of the modules that `fully_shard` and its kin have wrapped, in that order."""
+    found = find("torch.distributed._composable_state:_module_state_mapping")
+    return () if found is None else found
+
+
+def meshes_of_fsdp(state: Any) -> list[Any]:
+    """Those over which one wrapped module shards its own parameters."""
+    groups = vars(state).get("_fsdp_param_groups") or [vars(state).get("_fsdp_param_group")]
+    return [group.mesh_info.mesh for group in groups if group]
 
 
 def wrap_dtensor_handler(operator: Any, wrapper: Callable[..., Any]) -> None:
