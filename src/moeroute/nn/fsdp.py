@@ -1,5 +1,7 @@
 """Finds the ranks of the FSDP round a layer, which leaves no mark on one whose parameters it ignores."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
@@ -19,7 +21,7 @@ class FsdpWatch:
         if self.ranks is not None or len(composed := private.composed_modules()) == self._searched:
             return
         self._searched = len(composed)
-        wrapped = [module for module in composed if isinstance(module, FSDPModule)]
+        wrapped: list[Any] = [module for module in composed if isinstance(module, FSDPModule)]
         enclosing = (module for module in wrapped if any(held is experts for held in module.parameters()))
         # One with no parameters of its own leaves the averaging to those inside it.
         inner = (module for outer in enclosing for module in outer.modules() if isinstance(module, FSDPModule))

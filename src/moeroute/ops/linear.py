@@ -1,6 +1,7 @@
 """One projection on its own: of rows that are sorted by expert, of a dense layer, and of a router."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from moeroute.backends.formats import matrix_shape
 from moeroute.backends.protocol import Backend, GemmSpec
 from moeroute.ops.dispatch import NO_OPTIONS, Derivative, NoOptions, operator
 from moeroute.ops.products import ProjectionBackward, Runs, Side, projection_flops, projection_launch
@@ -30,12 +32,12 @@ from moeroute.runtime.checks import (
     MAX_INDEX,
     check_count,
     check_matrix,
+    check_readable,
     check_shape,
     check_tensor,
     wrong_shape,
 )
-from moeroute.runtime.metadata import Fixed, Maybe, Rows, Strided
-from moeroute.runtime.private import reshape_result
+from moeroute.runtime.metadata import Fixed, Maybe, Meta, Rows, Strided, contiguous
 
 _SERVED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -70,15 +72,11 @@ def linear(x: Tensor, weight: Tensor, bias: Maybe = None) -> Tensor:
         spec = PLAIN
     else:
         return functional.linear(x, weight, bias)
-    options, shape = (spec, autocast_dtype(x)), x.shape
-    if len(shape) == 2:
-        return _prepare_linear(options, x, weight, bias, None, None, None)
-    out = _prepare_linear(options, x.reshape(shape[:-1].numel(), shape[-1]), weight, bias, None, None, None)
-    return reshape_result(out, (*shape[:-1], out.shape[1]))
+    return _prepare_linear((spec, autocast_dtype(x)), x, weight, bias, None, None, None)
 
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
-    if type(x) is not Tensor or x.is_nested or x.is_sparse or x.shape[-1:] != weight.shape[1:]:
+    if type(x) is not Tensor or x.is_nested or x.is_sparse or not x.ndim or x.shape[-1] != weight.shape[1]:
         return False
     return x.dtype is weight.dtype or autocast_dtype(x) is not None
 
@@ -94,10 +92,11 @@ def _prepare_linear(
     offsets: Fixed | None,
 ) -> Callable[[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe], Tensor]:
     spec, autocast = options
-    check_matrix("rows", rows, FLOATING, "[R, K]")
+    if offsets is not None or not len(check_tensor("rows", rows, FLOATING)):
+        check_matrix("rows", rows, FLOATING, "[R, K]")
     parts, axes = (weight, bias, a, b), 2 if offsets is None else 3
     *experts, _, k = check_projection("projection", spec, parts, rows, autocast is not None, axes)
-    if rows.shape[1] != k:
+    if rows.shape[-1] != k:
         raise wrong_shape("rows", rows, ("R", k), " to match the projection")
     if offsets is not None:
         check_shape("offsets", offsets, INTEGER, tuple(experts), rows)
@@ -105,10 +104,11 @@ def _prepare_linear(
     if needs_cast(dtype, rows, bias) or needs_cast(torch.int32, offsets):
         return functools.partial(_cast_and_run, spec, dtype)
     multiply = _linear.prepare(spec, rows, weight, bias, a, b, offsets)
+    if offsets is None:
+        return multiply
 
     def run(rows: Tensor, weight: Tensor, bias: Maybe, a: Maybe, b: Maybe, offsets: Maybe) -> Tensor:
-        if offsets is not None:
-            check_count("the number of rows", rows.shape[0])
+        check_count("the number of rows", rows.shape[0])
         return multiply(rows, weight, bias, a, b, offsets)
 
     return run
@@ -136,14 +136,24 @@ def _save_factors(ctx: Any, tensors: Sequence[Maybe], _: Tensor) -> None:
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
     (rows, *parts, offsets), (for_rows, *needs) = ctx.saved_tensors, ctx.needs_input_grad[:5]
-    backward = ProjectionBackward(ctx.spec, parts, needs, Runs(offsets), Side(grad))
-    return backward.of_rows(clears_tail=True) if for_rows else None, *backward.of_parts(Side(rows))
+    backward = ProjectionBackward(ctx.spec, parts, needs, Runs(offsets), Side(_as_matrix(grad)))
+    grad_rows = backward.of_rows(clears_tail=True) if for_rows else None
+    if grad_rows is not None and grad.ndim != 2:
+        grad_rows = grad_rows.view(*grad.shape[:-1], grad_rows.shape[1])
+    return grad_rows, *backward.of_parts(Side(_as_matrix(rows)))
+
+
+def _as_matrix(rows: Any) -> Any:
+    if rows is None or rows.ndim == 2:
+        return rows
+    check_readable("rows", rows)
+    return rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
 
 
 @operator(
     "linear",
     derivative=Derivative(_save_factors, _linear_backward),
-    flops=lambda spec, rows, weight, bias, a, *_: projection_flops(spec, rows[0], weight, a),
+    flops=lambda spec, rows, weight, bias, a, *_: projection_flops(spec, math.prod(rows[:-1]), weight, a),
 )
 def _linear(
     backend: Backend,
@@ -155,8 +165,21 @@ def _linear(
     b: Strided | None,
     offsets: Fixed | None,
 ) -> Callable[[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe], Tensor]:
-    launch = projection_launch(backend, spec, GemmSpec(clears_tail=True), rows, (weight, bias, a, b), offsets)
-    return lambda rows, weight, bias, a, b, offsets: launch(rows, weight, bias, a, b, offsets, None, None, None, None)
+    """Without `offsets`, `rows` may have any leading axes. The result is no view: autograd restricts those."""
+    (n, k), is_matrix = matrix_shape(spec.format, weight), rows.ndim == 2
+    flat = rows if is_matrix else contiguous(rows.device, rows.dtype, k)
+    launch = projection_launch(backend, spec, GemmSpec(clears_tail=True), flat, (weight, bias, a, b), offsets)
+    if is_matrix:
+        return lambda rows, weight, bias, a, b, ends: launch(rows, weight, bias, a, b, ends, None, None, None, None)
+    if not isinstance(rows, Meta):  # A fake tensor cannot be resized to symbolic sizes.
+        return lambda rows, *_: rows.new_empty(*rows.shape[:-1], n)
+
+    def run(rows: Tensor, weight: Tensor, bias: Maybe, a: Maybe, b: Maybe, offsets: Maybe) -> Tensor:
+        *leading, _ = rows.shape
+        matrix = rows.view(math.prod(leading), k)
+        return launch(matrix, weight, bias, a, b, None, None, None, None, None).resize_(*leading, n)
+
+    return run
 
 
 def router_logits(tokens: Tensor, weight: Tensor) -> Tensor:

@@ -60,10 +60,6 @@ next_node_number: Callable[[], int] = find("torch.autograd:_get_sequence_nr") or
 """Autograd numbers the nodes that each thread makes."""
 current_node: Callable[[], Any] = find("torch._C:_current_autograd_node") or (lambda: None)
 """The one that the backward pass is running, if any."""
-reshape_result: Callable[[Tensor, Sequence[int]], Tensor] = getattr(
-    torch.ops.aten, "_unsafe_view", torch.ops.aten.view
-).default
-"""For a tensor that nothing else holds. Autograd forbids much on a view, and takes this for a tensor of its own."""
 _has_forward_grad = find("torch._C:_is_fwd_grad_enabled")
 _saved_tensor_hooks = _question("torch._C._autograd:_top_saved_tensors_default_hooks")
 

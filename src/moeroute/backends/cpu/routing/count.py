@@ -11,7 +11,8 @@ from moeroute.backends.protocol import CountLaunch, ImbalanceLaunch
 from moeroute.runtime.memory import allocator
 from moeroute.runtime.metadata import Fixed, Flat
 
-_SLOTS_PER_THREAD = 65_536
+_SLOTS_PER_THREAD = 32_768
+_SORTED_SLOTS_PER_THREAD = 262_144  # A running count is usually of sorted ids, which go ten times as fast.
 
 
 def tallies_size(experts: int) -> int:
@@ -35,7 +36,7 @@ def count_by_sequence(experts: int, running: bool, ids: Flat) -> Callable[[int, 
 
 def count_slots(experts: int, running: bool, ids: Flat) -> CountLaunch:
     count, new_shares = count_by_sequence(experts, running, ids), allocator(CPU, int32, experts)
-    least = _SLOTS_PER_THREAD + experts
+    least = (_SORTED_SLOTS_PER_THREAD if running else _SLOTS_PER_THREAD) + experts
 
     def launch(ids: Tensor, counts: Tensor) -> None:
         if (threads := parts(ids.numel(), least)) == 1:

@@ -1,15 +1,14 @@
 """How many slots name each expert, in each of some sequences."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 from moeroute.backends.cpu.jit.memory import copy_bytes, fill_bytes, load, read, scratch, write
 from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.tracing import inlined, traced
-from moeroute.backends.cpu.jit.values import I32, I64, Kind, Value, intrinsic, lane_bits, pairwise
+from moeroute.backends.cpu.jit.values import I32, I64, Kind, Value, intrinsic, lane_bits, lowest_bit, without_lowest
 
-_BLOCK, _LONG_RUN = 16, 128
+_BLOCK, _MOST_RUNS = 32, 4
 
 
 @traced
@@ -19,11 +18,14 @@ def bucket(expert: Value, first_expert: Value, experts: Value) -> Value:
 
 
 @traced
-def _all_equal(kind: Kind, first: Value, count: int) -> Value:
-    """Whether the `count` ids after the one at `first` equal it."""
-    expert = load(kind, 0, first)
-    vectors = [load(kind, _BLOCK, first + i * kind.size) ^ expert for i in range(1, count + 1, _BLOCK)]
-    return lane_bits(pairwise(operator.or_, vectors) != 0) == 0
+def _run_ends(kind: Kind, first: Value) -> Value:
+    """A bit for each id of a block that differs from the next."""
+    return lane_bits(load(kind, _BLOCK, first) != load(kind, _BLOCK, first + kind.size))
+
+
+@traced
+def _count_bits(bits: Value) -> Value:
+    return intrinsic("llvm.ctpop", bits)
 
 
 def build_tally(kind: Kind) -> Callable[..., None]:
@@ -38,21 +40,22 @@ def build_tally(kind: Kind) -> Callable[..., None]:
     @inlined
     def tally(tallies: int, ids: int, slot: int, end: int, first_expert: int, experts: int) -> None:
         """Fill `experts` + 1 int32 tallies."""
-        bounds = first_expert, experts
+        bounds, counted = (first_expert, experts), slot
         fill_bytes(tallies, 4 * (experts + 1), 0)
         while slot + _BLOCK < end:
-            # Sorted ids would add to one counter again and again, each time waiting for the last.
-            if _all_equal(kind, ids + slot * itemsize, _BLOCK):
-                run = slot + _BLOCK
-                while run + _LONG_RUN < end and _all_equal(kind, ids + run * itemsize, _LONG_RUN):
-                    run += _LONG_RUN
-                add(tallies, ids, slot, bounds, 1, run - slot)
-                slot = run
-            else:
+            ends = _run_ends(kind, ids + slot * itemsize)
+            if _count_bits(ends) > _MOST_RUNS:
+                add(tallies, ids, slot, bounds, 1, slot - counted)
                 add(tallies, ids, slot, bounds, _BLOCK, 1)
-                slot += _BLOCK
+                ends, counted = 0, slot + _BLOCK
+            while ends:  # Sorted ids would add to one counter again and again, each time waiting for the last.
+                last: Any = slot + lowest_bit(ends)
+                add(tallies, ids, last, bounds, 1, last + 1 - counted)
+                ends, counted = without_lowest(ends), last + 1
+            slot += _BLOCK
         for last in range(slot, end):
-            add(tallies, ids, last, bounds, 1, 1)
+            add(tallies, ids, last, bounds, 1, last + 1 - counted)
+            counted = last + 1
 
     return tally
 
