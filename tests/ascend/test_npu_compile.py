@@ -83,6 +83,17 @@ def test_one_graph_serves_every_batch_size(step):
     assert counter.frame_count == 1
 
 
+def test_strided_and_narrow_indices():
+    def step(x, ids, probs):
+        rows, positions, _ = torch_npu.npu_moe_init_routing(x, torch.arange(8).view(2, 4).T, ids[:, :2], 4)
+        owners = (positions % 4).short()
+        return torch_npu.npu_moe_token_unpermute_with_routing_map(rows, owners, x.shape, probs=probs, drop_and_pad=True)
+
+    inputs = Inputs("cpu")
+    tensors = inputs.normal(4, 5), inputs.integers(0, 4, 4, 3), inputs.normal(4, 2)
+    assert torch.equal(torch.compile(step, fullgraph=True, backend="aot_eager")(*tensors), step(*tensors))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("step", [by_ids, by_map])
 def test_opcheck(step):

@@ -128,6 +128,8 @@ def test_every_other_keyword_is_refused(name):
         ("group_list", lambda: npu_grouped_matmul([X, X], [W[0], W[1]], group_list=[6, 14])),
         ("each entry of group_list", lambda: npu_grouped_matmul([X], [W], group_list=[3, 2, 7])),
         ("each entry of group_list", lambda: npu_grouped_matmul([X], [W], group_list=ENDS, group_list_type=1)),
+        ("bias", lambda: npu_grouped_matmul([X, X], [W[0], W[1]], bias=[None, W[0, 0]])),
+        ("x", lambda: npu_grouped_matmul([X, X.half()], [W[0], W[1].half()])),
         ("group_type", lambda: npu_grouped_matmul([X], [W], group_list=ENDS, group_type=1)),
     ],
 )

@@ -51,6 +51,14 @@ def test_dropping_and_padding(inputs, guarded, count, experts, capacity):
     assert_same_function(result, [outputs], summed(wide[2], owners, count), wide[2:])
 
 
+def test_a_second_derivative_through_the_probs_raises(inputs):
+    rows, probs = inputs.normal(4, 5).requires_grad_(), inputs.normal(3, 2).requires_grad_()
+    total = unpermute(rows, inputs.tensor([0, 1, 2, 0]), (3, 5), probs=probs, drop_and_pad=True).sum()
+    (grad,) = torch.autograd.grad(total, rows, create_graph=True)
+    with pytest.raises(NotImplementedError):
+        (grad.square().sum() + probs.sum()).backward()
+
+
 def test_a_padded_row_of_no_token_is_skipped(inputs, guarded):
     rows, probs = inputs.tensor([[1.0], [2], [4], [8]]), inputs.tensor([[1.0, 1], [1, 1]])
     result = unpermute(rows, inputs.tensor([1, -1, 2**40, 1]), (2, 1), probs=probs, drop_and_pad=True)

@@ -61,6 +61,19 @@ def test_a_result_can_be_changed_in_place_as_pytorchs_can():
     assert total.requires_grad and torch.equal(total, 2 * model.lm_head(x).detach_())
 
 
+def test_an_input_that_has_to_be_copied_can_be_changed_in_place_as_in_pytorch():
+    model, x = tiny_model("mixtral"), torch.randn(2, 32, 3)
+
+    def gradient():
+        layer, hidden = model.model.layers[0].self_attn.q_proj, x.clone().transpose(1, 2)
+        hidden += layer(hidden)[..., :1]
+        return torch.autograd.grad(hidden.sum(), layer.weight)
+
+    expected = gradient()
+    hf.patch(model)
+    torch.testing.assert_close(gradient(), expected)
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
 def test_a_copy_is_served_with_its_own_weight(clone):
     model, x = tiny_model("mixtral"), torch.ones(32)

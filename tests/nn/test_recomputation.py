@@ -108,6 +108,21 @@ def test_a_patched_router(reentrant):
     assert_equal(run(True), run(False))
 
 
+@each_kind
+def test_biases_that_take_turns_in_the_same_memory(reentrant):
+    """As under FSDP, which frees each layer's parameters and gives their memory to the next."""
+    values, memory = torch.rand(2, 16, generator=torch.Generator().manual_seed(0)), torch.empty(16).numpy()
+    x = batch(20)[0].requires_grad_()
+
+    def layer(number, logits):
+        memory[:] = values[number]
+        return logits * gate(logits, 2, bias=biases[number]).weights.sum(-1, keepdim=True)
+
+    biases, wrapped = [torch.from_numpy(memory) for _ in values], checkpointed(reentrant)(layer)
+    wrapped(1, wrapped(0, x)).sum().backward()
+    assert_equal(x.grad, torch.autograd.grad(layer(1, layer(0, x)).sum(), x)[0])
+
+
 def on_another_thread(bias):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(update, bias).result()
@@ -158,7 +173,7 @@ def test_the_history_is_bounded_and_goes_with_its_bias():
         layer_gradients(f"A{kept}+++a", checkpointed(False))
     bias = torch.zeros(8)
     gate(torch.zeros(1, 8), 2, bias=bias)
-    address = bias.data_ptr()
-    assert address in set(bias_history._histories) - known
+    key = bias_history._key(bias)
+    assert key in set(bias_history._histories) - known
     del bias
-    assert address not in bias_history._histories
+    assert key not in bias_history._histories

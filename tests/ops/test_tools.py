@@ -17,8 +17,8 @@ from support import assert_same_bits
 from support.everything import everything, training_step
 
 FORWARD = {"route", "permute", "gate_with_rows", "sort_and_permute", "gate", "make_plan", "count_slots", "unpermute"}
-FORWARD |= {"unpermute_into", "sort_slots", "router_loss", "router_logits", "experts", "unpermute_with_addends"}
-FORWARD |= {"read_map", "make_plan_by_priority"}
+FORWARD |= {"unpermute_into", "router_loss", "router_logits", "experts", "unpermute_with_addends"}
+FORWARD |= {"read_map", "make_plan_by_priority", "sort_and_permute_sources"}
 BACKWARD = {"gate_backward", "router_loss_backward", "outer", "gemm", "activation_backward"}
 
 

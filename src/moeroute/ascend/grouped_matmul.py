@@ -27,7 +27,7 @@ from moeroute.runtime.checks import (
     wrong_shape,
 )
 from moeroute.runtime.errors import INVALID_ARGUMENT, MISSING_TENSOR, ArgumentError, invalid
-from moeroute.runtime.metadata import Fixed, Maybe, Rows, Strided
+from moeroute.runtime.metadata import Fixed, Maybe, Meta, Rows, Strided
 
 Tensors = Sequence[Tensor]
 _GroupList = Tensor | Sequence[int]
@@ -96,6 +96,8 @@ def npu_grouped_matmul(
     _check_list("x", x)
     _check_list("weight", weight)
     biases = () if bias is None else _check_list("bias", bias, may_be_empty=True)
+    for part in biases:
+        check_tensor("bias", part, FLOATING)
     if biases and len(biases) != len(weight):
         raise invalid("bias", f"{len(weight)} tensors, as weight is", len(biases))
     options = _Options(has_sizes, autocast_dtype(x[0]), output_dtype)
@@ -176,7 +178,14 @@ def _prepare_pair(
     check_matrix("weight", weight, FLOATING, "[K, N], or one tensor [E, K, N]")
     dtype = _check_operands(options, x, weight, bias)
     _check_depth(x, weight)
-    if x.ndim == 2 and x.device.type == "cpu" and dtype is not torch.float64 and not needs_cast(dtype, x, bias):
+    is_plain = all(meta is None or (isinstance(meta, Meta) and meta.is_plain) for meta in (x, weight, bias))
+    if (
+        is_plain
+        and x.ndim == 2
+        and x.device.type == "cpu"
+        and dtype is not torch.float64
+        and not needs_cast(dtype, x, bias)
+    ):
         multiply = grouped_matmul.prepare(Grouping(False), x, weight, bias, None)
         return lambda x, weight, bias: multiply(x, weight, bias, None)
 

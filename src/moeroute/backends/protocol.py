@@ -24,7 +24,8 @@ from moeroute.runtime.metadata import Fixed, Flat, Rows, Slots, Strided
 
 RENORMALIZE_EPSILON = 1e-20
 SOFTPLUS_TAIL = -20.0  # Below this, sqrt(softplus(x)) is taken as exp(x / 2).
-LEAST_STEP = 2.0**-126  # Of rows that are rounded to int8, so that a row of zeros stays one.
+LEAST_STEP = 2.0**-126  # float32's least normal. Rows are rounded to int8 in no finer steps, so that 0 stays 0.
+ROUNDER = 1.5 * 2**23  # Adding this to a float32 leaves the nearest integer in its low bits.
 SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 CLAMPED = "clamped_swiglu"

@@ -31,6 +31,8 @@ class _History:
     def __init__(self) -> None:
         self.thread, self.version = get_ident(), -1
         self.updates: deque[_Update] = deque()
+        self.passes: deque[_Update] = deque(maxlen=KEPT_UPDATES)
+        """The values in earlier passes, in case they have been changed without a trace."""
         self.recomputed_node: int | None = None
         self.held: _Update | None = None
         """The present values, and when a pass that may be checkpointed last used them. None if none has."""
@@ -44,12 +46,10 @@ class _History:
             updates[0] = updates[0]._replace(before=None)
 
     def note_forward(self, bias: Tensor, version: int, logits: Tensor) -> None:
-        """Someone else's change, such as DDP's broadcast, shows only now.
-
-        One through `.data` leaves the version as it was. On the CPU the values can be compared without waiting.
-        """
-        if self.held is not None and (version != self.version or (bias.is_cpu and not _holds(bias, self.held))):
-            self.remember(self.held._replace(next_node=max(self.held.next_node, _first_node_of_pass(logits))))
+        """Someone else's change, such as DDP's broadcast, shows only now. One through `.data` never does."""
+        if self.held is not None:
+            ended = self.held._replace(next_node=max(self.held.next_node, _first_node_of_pass(logits)))
+            (self.passes.append if version == self.version else self.remember)(ended)
         self.version, self.recomputed_node = version, None
         if private.may_be_checkpointed():
             self.held = _Update(private.next_node_number(), bias.detach().clone())
@@ -57,14 +57,11 @@ class _History:
     def earlier_bias(self) -> Tensor | None:
         """The bias in the forward pass that is being recomputed, or None if no copy was kept."""
         self.recomputed_node = node = private.node_number(asking_node())
-        update = next((update for update in self.updates if update.next_node > node), self.held)
+        later = (update for update in (*self.updates, *self.passes) if update.next_node > node)
+        update = min(later, key=lambda update: update.next_node, default=self.held)
         if update is not None and update.before is None:
             raise _too_early(f"was updated more than {KEPT_UPDATES} times")
         return None if update is None else update.before
-
-
-def _holds(bias: Tensor, update: _Update) -> bool:
-    return update.before is not None and bias.equal(update.before)
 
 
 def _first_node_of_pass(logits: Tensor) -> int:
@@ -74,19 +71,23 @@ def _first_node_of_pass(logits: Tensor) -> int:
     return 0 if logits.grad_fn is None else private.node_number(logits.grad_fn) + 1
 
 
-_histories: dict[int, _History] = {}
-"""By address, which a bias shares with its detached aliases."""
+_histories: dict[tuple[int, int], _History] = {}
+
+
+def _key(bias: Tensor) -> tuple[int, int]:
+    """A bias shares this with its detached aliases. Its address would not do: FSDP hands that on to other layers."""
+    return id(bias.untyped_storage()), int(bias.storage_offset())
 
 
 def as_in_forward(bias: Tensor, logits: Tensor) -> Tensor:
     """`bias`, or during a recomputation what it then held."""
-    version, address = private.version_of(bias), bias.data_ptr()
-    history = _histories.get(address)
+    version, key = private.version_of(bias), _key(bias)
+    history = _histories.get(key)
     if private.current_backward_pass() < 0:
         if history is None:
-            weakref.finalize(bias.untyped_storage(), _histories.pop, address, None)
+            weakref.finalize(bias.untyped_storage(), _histories.pop, key, None)
         if history is None or history.thread != get_ident():
-            history = _histories[address] = _History()
+            history = _histories[key] = _History()
         history.note_forward(bias, version, logits)
         return bias
     if history is None:
@@ -99,7 +100,7 @@ def as_in_forward(bias: Tensor, logits: Tensor) -> Tensor:
 
 def add_and_remember(bias: Tensor, direction: Tensor, rate: float) -> None:
     """`bias += rate * direction`, in a way that `as_in_forward` can see past."""
-    history, node = _histories.get(bias.data_ptr()), private.current_node()
+    history, node = _histories.get(_key(bias)), private.current_node()
     if history and node is not None and history.recomputed_node == private.node_number(node):
         raise ArgumentError(
             "update_selection_bias must be called outside the checkpointed function, whose recomputation repeats it"

@@ -22,7 +22,7 @@ from torch.compiler import is_dynamo_compiling
 
 from moeroute.backends.protocol import Backend
 from moeroute.backends.selection import load, name_for
-from moeroute.ops.staging import staged
+from moeroute.ops.staging import staged, stand_in
 from moeroute.runtime import private
 from moeroute.runtime.cache import forced, prepared
 from moeroute.runtime.checks import check_disjoint, check_readable, needs_gradient, refuse_onnx_export
@@ -190,7 +190,7 @@ class Operator(Generic[Spec, Metas, Arguments, Result]):
 
         def fake(*values: Any) -> Any:
             refuse_onnx_export()
-            tensors = (*values[:inputs], *no_out)
+            tensors = (*map(stand_in, self._operands, values[:inputs]), *no_out)
             return self._define(load("shapes"), spec_in(values), *tensors)(*tensors, *values[inputs:first_option])
 
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:

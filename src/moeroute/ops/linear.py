@@ -35,6 +35,7 @@ from moeroute.runtime.checks import (
     check_readable,
     check_shape,
     check_tensor,
+    needs_gradient,
     wrong_shape,
 )
 from moeroute.runtime.metadata import Fixed, Maybe, Meta, Rows, Strided, contiguous
@@ -105,13 +106,20 @@ def _prepare_linear(
         return functools.partial(_cast_and_run, spec, dtype)
     multiply = _linear.prepare(spec, rows, weight, bias, a, b, offsets)
     if offsets is None:
-        return multiply
+        is_saved = rows.ndim != 2 and needs_gradient(*parts)
+        return functools.partial(_run_on_contiguous, multiply) if is_saved else multiply
 
     def run(rows: Tensor, weight: Tensor, bias: Maybe, a: Maybe, b: Maybe, offsets: Maybe) -> Tensor:
         check_count("the number of rows", rows.shape[0])
         return multiply(rows, weight, bias, a, b, offsets)
 
     return run
+
+
+def _run_on_contiguous(multiply: Callable[..., Tensor], rows: Tensor, *others: Maybe) -> Tensor:
+    """As with `F.linear`, backward keeps the copy, so that rows which needed one may be changed in place."""
+    check_readable("rows", rows)
+    return multiply(rows.contiguous(), *others)
 
 
 def _cast_and_run(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, int32
 
 from moeroute.backends.protocol import Backend, PlanSpec, UnpermuteBackwardSpec
-from moeroute.ops.dispatch import Derivative, NoOptions, operator
+from moeroute.ops.dispatch import Derivative, NoOptions, operator, refuse_second_derivative
 from moeroute.ops.permute import tokens_gradient
 from moeroute.ops.plan import slot_planner
 from moeroute.ops.routing_map import Width, map_reader, spread
@@ -82,11 +82,12 @@ def permute_by_map(
 def _save_terms(ctx: Any, tensors: Sequence[Maybe], outputs: Sequence[Tensor]) -> None:
     (rows, owners, probs), (_, weights, places), for_probs = tensors, outputs, ctx.needs_input_grad[2]
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(weights)
     ctx.save_for_backward(owners, None if probs is None else weights, *(rows, places) if for_probs else (None, None))
 
 
-def _unpermute_backward(ctx: Any, grad: Maybe, *_: None) -> tuple[Maybe, ...]:
+def _unpermute_backward(ctx: Any, grad: Maybe, grad_kept: Maybe, _: None) -> tuple[Maybe, ...]:
+    if grad_kept is not None:
+        return refuse_second_derivative(ctx)
     if grad is None:
         return ()
     (owners, weights, rows, places), (tokens,) = ctx.saved_tensors, ctx.sizes

@@ -36,6 +36,13 @@ def staged(
     return convert_and_run if conversions else run
 
 
+def stand_in(operand: Operand, fake: Any) -> Any:
+    """A tensor without data as `staged` would pass it on, for an operator that views or indexes with it."""
+    if fake is None or operand.layout in (Layout.ROWS, Layout.STRIDED):
+        return fake
+    return fake.new_empty(fake.shape, dtype=torch.int64 if fake.dtype in _NARROW_INTEGERS else fake.dtype)
+
+
 def conversion(meta: Meta, layout: Layout) -> tuple[Meta, Conversion] | None:
     """What an operand becomes and how, or None if it is sure to fit as it is."""
     sizes, strides = known(meta.shape), known(meta.strides)

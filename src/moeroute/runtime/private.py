@@ -64,7 +64,7 @@ _has_forward_grad = find("torch._C:_is_fwd_grad_enabled")
 _saved_tensor_hooks = _question("torch._C._autograd:_top_saved_tensors_default_hooks")
 
 
-_KeySet, _Key = find("torch._C:DispatchKeySet"), find("torch._C:DispatchKey")
+_KeySet, _Key = find("torch:DispatchKeySet"), find("torch:DispatchKey")
 BARE_AUTOGRAD_KEYS: dict[str, Any] = {
     f"Autograd{device}": _KeySet(getattr(_Key, device)).add(getattr(_Key, f"Autograd{device}"))
     for device in (("CPU", "CUDA") if _KeySet and _Key else ())

@@ -18,8 +18,8 @@ from moeroute.backends.cpu.jit.values import (
     builders,
     call,
     constants,
+    count_bits,
     full,
-    intrinsic,
     lane_bits,
     llvm_type,
     type_suffix,
@@ -162,7 +162,7 @@ def append(address: Value, values: Value, mask: Value) -> Value:
             part, chosen = values[start : start + lanes], mask[start : start + lanes]
             name = f"llvm.x86.avx512.mask.compress.{type_suffix(part.kind, lanes)}"
             store(address + count * part.kind.size, Value(call(name, part.ir.type, part.ir, part.ir, chosen.ir)))
-            count += intrinsic("llvm.ctpop", lane_bits(chosen))
+            count += count_bits(lane_bits(chosen))
         return count
     count, bits = full(I64, 0, 0), lane_bits(mask)
     for lane in range(values.lanes):

@@ -125,5 +125,13 @@ def traced(function: Callable[..., Any]) -> Callable[..., Any]:
 for _name in ("add", "iadd", "sub", "mul", "truediv", "gt"):
     _pairs = (_VectorType, _VectorType), (_VectorType, types.Number), (types.Number, _VectorType)
     _expose(getattr(operator, _name), *_pairs, needs_vector=True)
-for _function in (values.full, values.fma, values.maximum, values.lane_bits, values.lowest_bit, values.without_lowest):
+for _function in (
+    values.full,
+    values.fma,
+    values.maximum,
+    values.lane_bits,
+    values.count_bits,
+    values.lowest_bit,
+    values.without_lowest,
+):
     traced(_function)

@@ -226,6 +226,10 @@ def lowest_bit(bits: Value) -> Value:
     return Value(call("llvm.cttz.i64", I64.type, bits.ir, BOOL.type(1)))
 
 
+def count_bits(bits: Value) -> Value:
+    return intrinsic("llvm.ctpop", bits)
+
+
 def without_lowest(bits: Value) -> Value:
     """This may wrap, which Numba assumes that its own integers never do."""
     return bits & (bits - 1)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moeroute.backends.protocol import LEAST_STEP, ToInt8Launch
+from moeroute.backends.protocol import LEAST_STEP, ROUNDER, ToInt8Launch
 from moeroute.backends.triton.floats import load_float
 from moeroute.backends.triton.indexing import block_of
 from moeroute.backends.triton.kernel import Kernel
@@ -15,7 +15,7 @@ from moeroute.backends.triton.target import vector_width
 from moeroute.runtime.metadata import Fixed, Flat, Maybe, Rows
 
 _LEAST_STEP = tl.constexpr(LEAST_STEP)
-_ROUNDER = tl.constexpr(1.5 * 2**23)  # Adding this leaves the nearest integer in the low bits.
+_ROUNDER = tl.constexpr(ROUNDER)
 
 
 @triton.jit

@@ -29,8 +29,8 @@ from moeroute.backends.cpu.jit.values import (
     shuffle,
 )
 from moeroute.backends.cpu.limits import GROUP_TRAILER
+from moeroute.backends.protocol import ROUNDER
 
-_ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in the low bits.
 _SMALLEST = 2.0**-119  # 127 over this is still finite.
 
 
@@ -51,7 +51,7 @@ def build(dtype: str, name: str, group: int) -> Callable[..., None]:
                 store_floats(out_kind, out + 16 * out_kind.size * i, vector * (1.0 / scale) * decoder.unit)
             write(F32, trailer, 0, scale + (largest - largest))
             return
-        values = [(fma(vector, 127.0 / largest, _ROUNDER).view(I32) << 24) >> 24 for vector in vectors]
+        values = [(fma(vector, 127.0 / largest, ROUNDER).view(I32) << 24) >> 24 for vector in vectors]
         order = [i & -4 | (i & 1) << 1 | (i & 2) >> 1 if out_kind is I16 else i for i in range(16)]
         for i, vector in enumerate(values):
             store(out + 16 * out_kind.size * i, shuffle(vector, vector, order).to(out_kind))

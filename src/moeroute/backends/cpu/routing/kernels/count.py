@@ -6,7 +6,17 @@ from typing import Any
 from moeroute.backends.cpu.jit.memory import copy_bytes, fill_bytes, load, read, scratch, write
 from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.tracing import inlined, traced
-from moeroute.backends.cpu.jit.values import I32, I64, Kind, Value, intrinsic, lane_bits, lowest_bit, without_lowest
+from moeroute.backends.cpu.jit.values import (
+    I32,
+    I64,
+    Kind,
+    Value,
+    count_bits,
+    intrinsic,
+    lane_bits,
+    lowest_bit,
+    without_lowest,
+)
 
 _BLOCK, _MOST_RUNS = 32, 4
 
@@ -21,11 +31,6 @@ def bucket(expert: Value, first_expert: Value, experts: Value) -> Value:
 def _run_ends(kind: Kind, first: Value) -> Value:
     """A bit for each id of a block that differs from the next."""
     return lane_bits(load(kind, _BLOCK, first) != load(kind, _BLOCK, first + kind.size))
-
-
-@traced
-def _count_bits(bits: Value) -> Value:
-    return intrinsic("llvm.ctpop", bits)
 
 
 def build_tally(kind: Kind) -> Callable[..., None]:
@@ -44,7 +49,7 @@ def build_tally(kind: Kind) -> Callable[..., None]:
         fill_bytes(tallies, 4 * (experts + 1), 0)
         while slot + _BLOCK < end:
             ends = _run_ends(kind, ids + slot * itemsize)
-            if _count_bits(ends) > _MOST_RUNS:
+            if count_bits(ends) > _MOST_RUNS:
                 add(tallies, ids, slot, bounds, 1, slot - counted)
                 add(tallies, ids, slot, bounds, _BLOCK, 1)
                 ends, counted = 0, slot + _BLOCK

@@ -16,9 +16,9 @@ from moeroute.backends.cpu.jit.values import (
     I64,
     Kind,
     Value,
+    count_bits,
     full,
     insert_lanes,
-    intrinsic,
     lane_bits,
     minimum,
     where,
@@ -112,7 +112,7 @@ def build(dtype: str, scoring: str) -> Callable[..., None]:
         fractions, powers = exp_factors(gaps)
         terms, is_max = where(gaps <= NEGLIGIBLE, 0.0, fractions * powers), gaps == 0
         store(exps + 4 * expert, terms)
-        return sums[0] + where(is_max, 0.0, terms), sums[1] + intrinsic("llvm.ctpop", lane_bits(is_max))
+        return sums[0] + where(is_max, 0.0, terms), sums[1] + count_bits(lane_bits(is_max))
 
     @traced
     def run_total(sums: Any) -> Value:

@@ -29,7 +29,7 @@ def _shifted(key: Value, shift: Value) -> Value:
 
 @subroutine
 def _inverts(ids: int, itemsize: int, slots: int, slot_to_row: int, row_to_slot: int) -> bool:
-    """Whether ids that are all below `slots` are a permutation, as a `row_idx` is. They are then sorted."""
+    """Whether ids that are all below `slots` are a permutation, as a `row_idx` is. Both tables are then filled."""
     fill_bytes(row_to_slot, 4 * slots, 0xFF)
     for slot in range(slots):
         row = read_index(ids, itemsize, slot)

@@ -8,10 +8,9 @@ from moeroute.backends.cpu.jit.memory import load, read, store, write
 from moeroute.backends.cpu.jit.signature import OptionalPointer, Pointer
 from moeroute.backends.cpu.jit.tracing import traced
 from moeroute.backends.cpu.jit.values import F32, I8, I32, Value, across, branch, full, maximum, where
-from moeroute.backends.protocol import LEAST_STEP
+from moeroute.backends.protocol import LEAST_STEP, ROUNDER
 
 _LANES = 16
-_ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in the low bits.
 
 
 def build(dtype: str) -> Callable[..., None]:
@@ -35,7 +34,7 @@ def build(dtype: str) -> Callable[..., None]:
     @traced
     def put(out: Value, row: Any, step: Value, column: Value, count: Any = None) -> None:
         steps = values(row, column, count) / maximum(LEAST_STEP, step)
-        store(out + column, (where(steps == steps, steps, 0.0) + _ROUNDER).view(I32).to(I8), count)
+        store(out + column, (where(steps == steps, steps, 0.0) + ROUNDER).view(I32).to(I8), count)
 
     def to_int8(
         part: int,
