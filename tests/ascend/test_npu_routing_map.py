@@ -51,12 +51,12 @@ def test_dropping_and_padding(inputs, guarded, count, experts, capacity):
     assert_same_function(result, [outputs], summed(wide[2], owners, count), wide[2:])
 
 
-def test_a_second_derivative_through_the_probs_raises(inputs):
-    rows, probs = inputs.normal(4, 5).requires_grad_(), inputs.normal(3, 2).requires_grad_()
-    total = unpermute(rows, inputs.tensor([0, 1, 2, 0]), (3, 5), probs=probs, drop_and_pad=True).sum()
+def test_the_gradient_of_the_rows_depends_on_the_probs(inputs):
+    (rows, probs), (_, wide) = leaves(inputs.normal(4, 5), inputs.normal(3, 2))
+    owners = inputs.tensor([0, 1, 2, 0])
+    total = unpermute(rows, owners, (3, 5), probs=probs, drop_and_pad=True).sum()
     (grad,) = torch.autograd.grad(total, rows, create_graph=True)
-    with pytest.raises(NotImplementedError):
-        (grad.square().sum() + probs.sum()).backward()
+    assert_same_function(grad, [probs], wide[owners, [0, 0, 1, 1]][:, None].expand(4, 5), [wide])
 
 
 def test_a_padded_row_of_no_token_is_skipped(inputs, guarded):

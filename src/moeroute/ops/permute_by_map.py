@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, int32
 
 from moeroute.backends.protocol import Backend, PlanSpec, UnpermuteBackwardSpec
-from moeroute.ops.dispatch import Derivative, NoOptions, operator, refuse_second_derivative
+from moeroute.ops.dispatch import Derivative, NoOptions, operator
 from moeroute.ops.permute import tokens_gradient
 from moeroute.ops.plan import slot_planner
 from moeroute.ops.routing_map import Width, map_reader, spread
@@ -85,19 +85,20 @@ def _save_terms(ctx: Any, tensors: Sequence[Maybe], outputs: Sequence[Tensor]) -
     ctx.save_for_backward(owners, None if probs is None else weights, *(rows, places) if for_probs else (None, None))
 
 
-def _unpermute_backward(ctx: Any, grad: Maybe, grad_kept: Maybe, _: None) -> tuple[Maybe, ...]:
-    if grad_kept is not None:
-        return refuse_second_derivative(ctx)
-    if grad is None:
-        return ()
-    (owners, weights, rows, places), (tokens,) = ctx.saved_tensors, ctx.sizes
+def _unpermute_backward(ctx: Any, grad: Maybe, grad_weights: Maybe, _: None) -> tuple[Maybe, ...]:
+    """The weights have a gradient of their own only in a second derivative."""
+    (owners, weights, rows, places), (tokens,), grad_rows = ctx.saved_tensors, ctx.sizes, None
     window = owners.shape[0], 0, tokens
-    grad_rows = sum_rows(TopK(1), grad, owners, weights, None, None, *window) if ctx.needs_input_grad[0] else None
-    if rows is None:
+    if grad is not None and ctx.needs_input_grad[0]:
+        grad_rows = sum_rows(TopK(1), grad, owners, weights, None, None, *window)
+    if grad is not None and rows is not None:
+        spec = UnpermuteBackwardSpec(1, False, weights.dtype)
+        dots = unpermute_backward(spec, rows, grad, owners, None, None, *window, tokens)[1]
+        grad_weights = dots if grad_weights is None else dots + grad_weights
+    if grad_weights is None or places is None:
         return (grad_rows,)
-    spec = UnpermuteBackwardSpec(1, False, weights.dtype)
-    terms = unpermute_backward(spec, rows, grad, owners, None, None, *window, tokens)[1].view_as(places)
-    return grad_rows, None, terms.new_zeros(tokens, places.shape[0]).scatter_add_(0, places.T, terms.T)
+    terms = grad_weights.reshape(places.shape).T
+    return grad_rows, None, terms.new_zeros(tokens, places.shape[0]).scatter_add_(0, places.T, terms)
 
 
 @operator("unpermute_padded", ["tokens"], Derivative(_save_terms, _unpermute_backward))

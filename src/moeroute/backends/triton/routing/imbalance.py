@@ -24,22 +24,22 @@ def _wide(load: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @Kernel
 def _imbalance(
-    load: tl.tensor, signs: tl.tensor, experts: tl.int32, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+    load: tl.tensor, signs: tl.tensor, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
 ) -> None:
     await_inputs(OVERLAP)
     lane = tl.arange(0, BLOCK)
-    sums = _wide(load + lane, lane < experts)
-    for first in range(BLOCK, experts, BLOCK):
-        sums += _wide(load + first + lane, first + lane < experts)
+    sums = _wide(load + lane, lane < EXPERTS)
+    for first in range(BLOCK, EXPERTS, BLOCK):
+        sums += _wide(load + first + lane, first + lane < EXPERTS)
     total = tl.sum(sums)
-    for first in range(0, experts, BLOCK):
-        scaled = _wide(load + first + lane, first + lane < experts) * experts
+    for first in range(0, EXPERTS, BLOCK):
+        scaled = _wide(load + first + lane, first + lane < EXPERTS) * EXPERTS
         sign = (total > scaled).to(tl.float32) - (total < scaled).to(tl.float32)
-        tl.store(signs + first + lane, sign, first + lane < experts)
+        tl.store(signs + first + lane, sign, first + lane < EXPERTS)
 
 
 def imbalance(load: Fixed) -> ImbalanceLaunch:
-    run = _imbalance.variant(4, BLOCK=_BLOCK).bind(
-        load.device, "load signs", load=load, signs=torch.float32, experts=load.shape[0]
+    run = _imbalance.variant(4, EXPERTS=load.shape[0], BLOCK=_BLOCK).bind(
+        load.device, "load signs", load=load, signs=torch.float32
     )
     return lambda load, signs: run(1, load, signs)
