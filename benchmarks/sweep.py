@@ -152,8 +152,10 @@ def growth(work: Works = None):
     lines = []
     for name in known_works(work):
         for backward in [False] if name in WITHOUT_GRADIENT else [False, True]:
-            model = Model.unnamed(64, 4, *(64, 16) if name in WITH_EXPERTS else (256,))
-            cases = [Case(name, model, count, backward=backward) for count in (MOST_TOKENS // 10, MOST_TOKENS)]
+            format, width = ("int4", 32) if name == "quantized" else (None, 16)
+            model = Model.unnamed(64, 4, *(64, width) if name in WITH_EXPERTS else (256,))
+            counts = MOST_TOKENS // 10, MOST_TOKENS
+            cases = [Case(name, model, count, backward=backward, format=format) for count in counts]
             small, large = (measure(case, [], CPU, 0.2, WORKLOADS)[0].seconds[OURS] for case in cases)
             least, most = map(peak_bytes, cases)
             linear = large <= MOST_TIME_GROWTH * small and most <= MOST_MEMORY_GROWTH * least
