@@ -1,19 +1,15 @@
 """An activation on its own, by the kernel that recomputes it in the experts' backward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moeroute.backends.protocol import Activation, ActivationBackwardSpec, Backend
-from moeroute.ops.dispatch import Derivative, operator
+from moeroute.ops.dispatch import Derivative, operator, save_inputs
 from moeroute.runtime.checks import check_storage
 from moeroute.runtime.metadata import Flat, Maybe, Meta, Rows
-
-
-def _save_rows(ctx: Any, tensors: Sequence[Maybe], _: Tensor) -> None:
-    ctx.save_for_backward(*tensors)
 
 
 def _rows_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor]:
@@ -21,7 +17,7 @@ def _rows_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     return (_activate_backward(ctx.spec, rows, sizes, grad),)
 
 
-@operator("activate", derivative=Derivative(_save_rows, _rows_gradient))
+@operator("activate", derivative=Derivative(save_inputs, _rows_gradient))
 def activate(backend: Backend, spec: Activation, rows: Rows, sizes: Flat | None) -> Callable[[Tensor, Maybe], Tensor]:
     """Of `rows` [R, N]. Given the `sizes` of some groups, rows from their sum on give 0, whatever they hold."""
     launch = backend.activation_backward(ActivationBackwardSpec(spec, False, True, False), rows, None, None)

@@ -65,6 +65,10 @@ class Derivative(NamedTuple):
     backward: Callable[..., tuple[Tensor | None, ...]]
 
 
+def save_inputs(ctx: Any, tensors: Sequence[Any], _: Any) -> None:
+    ctx.save_for_backward(*tensors)
+
+
 def refuse_second_derivative(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     raise NotImplementedError("moeroute's backward kernels have no derivative of their own")
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from moeroute.backends.formats import matrix_shape
 from moeroute.backends.protocol import Backend, GemmSpec
-from moeroute.ops.dispatch import NO_OPTIONS, Derivative, NoOptions, operator
+from moeroute.ops.dispatch import NO_OPTIONS, Derivative, NoOptions, operator, save_inputs
 from moeroute.ops.products import ProjectionBackward, Runs, Side, projection_flops, projection_launch
 from moeroute.ops.projection import (
     PLAIN,
@@ -209,7 +209,7 @@ def _router_logits_backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
 
 @operator(
     "router_logits",
-    derivative=Derivative(lambda ctx, tensors, _: ctx.save_for_backward(*tensors), _router_logits_backward),
+    derivative=Derivative(save_inputs, _router_logits_backward),
     flops=lambda spec, tokens, weight: projection_flops(PLAIN, tokens[0], weight, None),
 )
 def _router_logits(

@@ -1,6 +1,6 @@
 """Rows rounded to int8, each with a step of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,13 +8,9 @@ from torch import Tensor
 
 from moeroute.backends.protocol import Backend
 from moeroute.backends.reference.to_int8 import factors_by_row
-from moeroute.ops.dispatch import Derivative, NoOptions, operator
+from moeroute.ops.dispatch import Derivative, NoOptions, operator, save_inputs
 from moeroute.runtime.checks import check_readable
 from moeroute.runtime.metadata import Fixed, Flat, Maybe, Rows
-
-
-def _save_inputs(ctx: Any, tensors: Sequence[Maybe], _: Any) -> None:
-    ctx.save_for_backward(*tensors)
 
 
 def _steps_backward(ctx: Any, _: Tensor, grad: Tensor) -> tuple[Maybe, ...]:
@@ -24,7 +20,8 @@ def _steps_backward(ctx: Any, _: Tensor, grad: Tensor) -> tuple[Maybe, ...]:
     check_readable("scale", factors)
     by_row = grad.new_ones(()) if factors is None else factors_by_row(factors, groups)
     values = rows.to(grad.dtype) * by_row
-    is_largest = values.abs() == values.abs().amax(1, keepdim=True)
+    sizes = values.abs()
+    is_largest = sizes == sizes.amax(1, keepdim=True)
     grad_values = values.sign() * is_largest * (grad / (127 * is_largest.sum(1, keepdim=True)))
     grad_factors = None
     if ctx.needs_input_grad[1]:
@@ -33,7 +30,7 @@ def _steps_backward(ctx: Any, _: Tensor, grad: Tensor) -> tuple[Maybe, ...]:
     return (grad_values * by_row).to(rows.dtype), grad_factors
 
 
-@operator("to_int8", derivative=Derivative(_save_inputs, _steps_backward))
+@operator("to_int8", derivative=Derivative(save_inputs, _steps_backward))
 def to_int8(
     backend: Backend, spec: NoOptions, rows: Rows, factors: Fixed | None, groups: Flat | None
 ) -> Callable[[Tensor, Maybe, Maybe], tuple[Tensor, Tensor]]:
